@@ -2,7 +2,7 @@
 
 from ddpviz.diagnose.weights import Comparison
 from ddpviz.trace import Trace
-from ddpviz.trace.events import Backward, Blind, Forward, Step, Sync, Wrap
+from ddpviz.trace.events import Backward, Forward, Step, Sync, Unrecorded, Wrap
 from ddpviz.trace.findings import Checked
 
 
@@ -32,7 +32,7 @@ def why_no_ddp(trace: Trace) -> str:
     """The likely reason that no DDP wrapper took part in a forward."""
     events = [event for rank in trace.ranks for event in rank.events]
     forwards = [each for each in events if isinstance(each, Forward)]
-    features = {each.feature for each in events if isinstance(each, Blind)}
+    features = {each.feature for each in events if isinstance(each, Unrecorded)}
     if not trace.recorded:
         return "The run was not recorded."
     if wrap := next((each for each in events if isinstance(each, Wrap)), None):

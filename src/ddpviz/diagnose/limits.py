@@ -3,7 +3,7 @@
 from ddpviz.diagnose.phrases import at
 from ddpviz.diagnose.weights import Comparison
 from ddpviz.trace import Finding, Trace
-from ddpviz.trace.events import BackwardEnd, Blind, Collective, Conflict, Sync
+from ddpviz.trace.events import BackwardEnd, Collective, Conflict, Sync, Unrecorded
 from ddpviz.trace.messages import is_inplace_error, parse_inplace_error
 
 _UNSEEN = {
@@ -34,7 +34,7 @@ def limits(trace: Trace, findings: list[Finding], comparison: Comparison) -> lis
         else:
             sentences.append("The recorder missed the write, as it did not see this tensor being saved.")
             sentences += _fitting_sync(trace)
-    sentences += dict.fromkeys(_UNSEEN[event.feature] for event in events if isinstance(event, Blind))
+    sentences += dict.fromkeys(_UNSEEN[event.feature] for event in events if isinstance(event, Unrecorded))
     return sentences + _unjudged(trace, comparison)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, repeat
 
 from ddpviz.trace import RankTrace, Trace
-from ddpviz.trace.events import Blind, Collective, Where, Wrap
+from ddpviz.trace.events import Collective, Unrecorded, Where, Wrap
 from ddpviz.trace.weights import History, Parameter, Reading
 
 # Relative to a parameter's norm. Below the first, a difference may be rounding; the second is beyond doubt.
@@ -67,7 +67,7 @@ def compare_weights(trace: Trace) -> Comparison:
         return comparison
     # What lies outside DDP may be split over the ranks on purpose.
     is_split = any(wrap.group for wrap in wraps) or any(
-        isinstance(event, Blind) and event.feature == "fsdp" for event in events
+        isinstance(event, Unrecorded) and event.feature == "fsdp" for event in events
     )
     gathers = any(
         isinstance(e, Collective) and e.op.startswith(("all_gather", "all_to_all")) and e.bytes

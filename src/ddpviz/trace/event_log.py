@@ -106,7 +106,7 @@ def _evidence_key(event: ev.Event) -> Hashable:
             return "refused", event.where
         case ev.Recomputed():
             return "recomputed", event.where, event.raised
-        case ev.Blind():
+        case ev.Unrecorded():
             return "blind", event.feature
         case ev.Collective(drops_gradient=True):
             return "gather", event.where

@@ -312,13 +312,15 @@ class Step(Event):
     unsynced: list[Unsynced] = []
 
 
-class Blind(Event):
+class Unrecorded(Event, tag="blind"):
     """Something was in use that the recorder cannot see into, or did not get to see."""
 
     feature: Literal[
         "compile", "fsdp", "saved-tensor-hooks", "torchscript", "functorch", "threads", "idle-optimizer"
     ]
 
+
+Blind = Unrecorded
 
 AnyEvent = (
     Wrap
@@ -340,7 +342,7 @@ AnyEvent = (
     | BackwardEnd
     | Collective
     | Step
-    | Blind
+    | Unrecorded
 )
 
 

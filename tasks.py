@@ -22,7 +22,7 @@ _BOOK = "build . --config book/_config.yml --toc book/_toc.yml --path-output boo
 # Each task's extra in pyproject.toml, and its commands. Further arguments go to the last command.
 TASKS = {
     "lab": ("course", [["ddpviz", "lab"]]),
-    "test": ("all-tests", [["python", "-m", "pytest", "-n", "2", "-m", "not released_lesson"]]),
+    "test": ("all-tests", [["python", "-m", "pytest", "-n", "2"]]),
     "lint": (
         "lint",
         [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], ["lint-imports"]],

@@ -5,10 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from released.surface import RELEASED
 
 import ddpviz
-from ddpviz.trace.fixes import FIXES
 
 FORMAT_1 = Path(__file__).parent / "trace" / "format-1.json"
 
@@ -33,10 +31,3 @@ def test_every_public_name_has_its_real_type(tmp_path):
     revealed = [line for line in api.run([str(program)])[0].splitlines() if "Revealed" in line]
     assert len(revealed) == len(ddpviz.__all__)
     assert [line for line in revealed if '"def ' not in line and '"Overload(' not in line] == []
-
-
-def test_every_released_fix_is_in_the_one_catalogue_under_both_spellings():
-    assert {*RELEASED["compared_fixes"], *RELEASED["advised_fixes"]} <= set(FIXES)
-    assert FIXES["clone-buffer"] is FIXES["clone-buffers"]
-    gan = ddpviz.case("gan")
-    assert gan.code("clone-buffer") == gan.code("clone-buffers")

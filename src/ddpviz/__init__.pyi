@@ -18,6 +18,7 @@ from .fixes.case import Case as Case
 from .fixes.compare import compare as compare
 from .internals.buffer_broadcast import installed_buffer_sync as installed_buffer_sync
 from .internals.support import UnsupportedTorch as UnsupportedTorch
+from .launch.caller.supervisor import Cancelled as Cancelled
 from .launch.rank.devices import device as device
 from .trace import Finding as Finding
 from .trace import TraceError as TraceError

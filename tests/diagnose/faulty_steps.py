@@ -88,12 +88,12 @@ def siamese(fix):
     return [model]
 
 
-@fault("buffer-broadcast", "sync-off", "no-sync", "clone-buffer")
+@fault("buffer-broadcast", "sync-off", "no-sync", "clone-buffers")
 def own_buffer(fix):
     model = wrap(
         Net(
             lambda net, x: net.second(
-                net.first(x) * (net.scale.clone() if fix == "clone-buffer" else net.scale)
+                net.first(x) * (net.scale.clone() if fix == "clone-buffers" else net.scale)
             )
         ),
         fix,
@@ -255,12 +255,12 @@ def clamped_weight(fix):
     return [model]
 
 
-@fault("user-inplace", "clone-buffer", "write-later")
+@fault("user-inplace", "clone-buffers", "write-later")
 def queue(fix):
     model = wrap(
         Net(
             lambda net, x: (
-                net.second(net.first(x)) * (net.scale.clone() if fix == "clone-buffer" else net.scale)
+                net.second(net.first(x)) * (net.scale.clone() if fix == "clone-buffers" else net.scale)
             )
         )
     )

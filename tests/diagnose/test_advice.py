@@ -43,5 +43,5 @@ def test_each_fix_on_offer_works(name):
 
 
 def test_no_advice_goes_unfollowed():
-    followed = {FIXES[fix].id for _, _, fixes, _ in FAULTS.values() for fix in fixes}
+    followed = {fix for _, _, fixes, _ in FAULTS.values() for fix in fixes}
     assert {fix.id for fix in FIXES.values() if fix.advice} == followed

@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from ddpviz.experiments.layers import with_sync_batch_norm_stand_in
 from torch import nn
 
 import ddpviz
@@ -16,14 +15,14 @@ LAYERS = [
 ]
 
 
-def against_the_global_batch(rank, convert):
+def against_the_global_batch(rank):
     torch.manual_seed(0)
     device, ours = ddpviz.device(), [slice(0, 1), slice(1, 4), slice(4, 9)][rank]  # unequal shards
     for make, shape in LAYERS:
         whole = make().to(device, torch.float64)
         for weight in whole.parameters():
             nn.init.normal_(weight)
-        synced = convert(copy.deepcopy(whole))
+        synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
         for training in (True, True, False):
             x, pull = (3 * torch.randn(2, 9, *shape, dtype=torch.float64) + 5).to(device)
             if not training and not whole.track_running_stats:
@@ -43,16 +42,9 @@ def against_the_global_batch(rank, convert):
     return len(LAYERS)
 
 
-@pytest.mark.parametrize(
-    ("convert", "device"),
-    [
-        (nn.SyncBatchNorm.convert_sync_batchnorm, "cpu"),
-        (with_sync_batch_norm_stand_in, "cpu"),
-        pytest.param(nn.SyncBatchNorm.convert_sync_batchnorm, "cuda", marks=pytest.mark.gpu),
-    ],
-)
-def test_it_matches_batch_norm_over_the_global_batch(convert, device):
-    run = ddpviz.run(against_the_global_batch, convert, world_size=3, device=device, record=False)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_it_matches_batch_norm_over_the_global_batch(device):
+    run = ddpviz.run(against_the_global_batch, world_size=3, device=device, record=False)
     assert run.results == [len(LAYERS)] * 3
 
 

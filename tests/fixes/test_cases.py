@@ -1,6 +1,4 @@
 import re
-from contextlib import suppress
-from itertools import product
 
 import pytest
 
@@ -88,7 +86,7 @@ def test_the_repair_trains_every_model_alike_on_all_ranks(name):
 )
 def test_side_observations(name, options, fails):
     run = ddpviz.case(name).run("bump", device="cpu", record=False, steps=1, **options)
-    assert numbers(run) == REPORTED[name] if fails else run.outcome == "ok"
+    assert (run.outcome, numbers(run)) == (("error", REPORTED[name]) if fails else ("ok", None))
 
 
 @pytest.mark.parametrize(
@@ -147,21 +145,40 @@ def test_cyclegan_as_reported_never_trains_its_encoder():
 @pytest.mark.parametrize("name", NAMES)
 def test_every_fix_and_switch_changes_the_code(name):
     case = ddpviz.case(name)
-    already_so = {"original", "find-unused", "find_unused_parameters"}
+    finds_unused = "find_unused_parameters=True" in case.loop_source
+    already_so = {"original", "find-unused", "find_unused_parameters"} if finds_unused else {"original"}
     variants = {switch: case.code(**{switch: True}) for switch in case.switches}
     variants |= {fix: case.code(fix) for fix in COMPARED if (name, fix) != ("triplet3d", "backward-each")}
     for variant, code in variants.items():
         compile(code, variant, "exec")
-        assert code != case.loop_source or variant in already_so
+        assert (code == case.loop_source) == (variant in already_so), variant
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_no_fix_erases_a_switch(name):
+@pytest.mark.parametrize(
+    ("name", "switch", "holds", "refused"),
+    [
+        (
+            "resnet",
+            "single_call",
+            lambda code: "second" not in code,
+            "one-call backward-each concatenate repair",
+        ),
+        ("gan", "single_call", lambda code: "on_fake" not in code, "one-call concatenate"),
+        ("triplet3d", "four_calls", lambda code: "negatives.flip(0)" in code, "backward-each"),
+        ("early-exit", "changing_graph", lambda code: re.search("if .*warming_up:", code), ""),
+        ("cyclegan", "step_encoder", lambda code: "e_optimizer.step()" in code, ""),
+    ],
+    ids=NAMES,
+)
+def test_no_fix_erases_a_switch(name, switch, holds, refused):
     case = ddpviz.case(name)
-    for fix, switch in product([*COMPARED, "repair"], case.own_switches):
-        with suppress(ValueError):  # they do not go together, and the user is told
-            is_repaired_so = (fix, switch) == ("repair", "step_encoder")
-            assert is_repaired_so or case.code(fix, **{switch: True}) != case.code(fix), (fix, switch)
+    assert list(case.own_switches) == [switch] and not holds(case.code())
+    for fix in [*COMPARED, "repair"]:
+        if fix in refused.split():
+            with pytest.raises(ValueError, match=r"do not go together|does not apply"):
+                case.code(fix, **{switch: True})
+        else:
+            assert holds(case.code(fix, **{switch: True})), fix
 
 
 def test_a_switch_and_a_fix_of_the_same_lines_both_hold():

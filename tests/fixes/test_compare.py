@@ -5,7 +5,6 @@ import pytest
 import ddpviz
 from ddpviz.fixes.verdicts import Row
 from ddpviz.internals.buffer_broadcast import broadcast_flag
-from ddpviz.launch.caller.supervisor import Cancelled
 from ddpviz.trace.fixes import COMPARED
 
 
@@ -41,7 +40,6 @@ def test_only_sync_batchnorm_gives_what_one_device_would(gan):
     assert gan["sync-batchnorm"].one_device_distance < 1e-9
     assert gan["sync-off"].one_device_distance > 0.1
     assert "nn.SyncBatchNorm.convert_sync_batchnorm" in gan["sync-batchnorm"].code
-    assert not gan["sync-batchnorm"].uses_stand_in
 
 
 def test_traffic_is_counted(gan):
@@ -108,7 +106,7 @@ def test_the_other_cases(name, expected):
 
 def test_cancelling_stops_it_midway():
     cancel = threading.Event()
-    with pytest.raises(Cancelled):
+    with pytest.raises(ddpviz.Cancelled):
         ddpviz.compare(ddpviz.case("gan"), "bump", cancel=cancel, progress=lambda *a: cancel.set())
 
 
@@ -132,7 +130,8 @@ def test_an_error_stays_text_in_html(gan):
     from dataclasses import replace
 
     row = Row(fix="original", error="<script>alert(1)</script>")
-    assert "<script>" not in replace(gan, rows=[row], original=row)._repr_html_()
+    html = replace(gan, rows=[row], original=row)._repr_html_()
+    assert "&lt;script&gt;" in html and "<script>" not in html
 
 
 @pytest.mark.parametrize(
@@ -156,5 +155,5 @@ def test_bad_options_are_named(options, message):
 def test_on_gpus_sync_batchnorm_is_torchs_own():
     row = ddpviz.compare(ddpviz.case("gan"), "bump", fixes=["sync-batchnorm"], device="cuda").rows[0]
     assert "nn.SyncBatchNorm.convert_sync_batchnorm" in row.code
-    assert not row.uses_stand_in
+    assert row.one_device_distance < 1e-9
     assert row.verdict == "changes-training"

@@ -21,8 +21,8 @@ pytestmark = [
 ]
 
 RECORD_ALL = """
-import sys, ddpviz, ddpviz.experiments
-for name in ddpviz.experiments.NAMES:
+import sys, ddpviz
+for name in sys.argv[2:]:
     for behaviour in ("bump", "preserve"):
         ddpviz.case(name).run(behaviour, device="cpu", steps=1).save(f"{sys.argv[1]}/{name}-{behaviour}.json")
 """
@@ -33,7 +33,7 @@ SAMPLES = {"values", "before", "after"}
 @pytest.fixture(scope="module")
 def theirs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("other")
-    subprocess.run([OTHER, "-c", RECORD_ALL, folder], check=True, cwd=folder)
+    subprocess.run([OTHER, "-c", RECORD_ALL, folder, *NAMES], check=True, cwd=folder)
     return folder
 
 

@@ -13,7 +13,6 @@ from ddpviz.fixes.source_edits import (
     with_nets_through,
 )
 from ddpviz.internals.buffer_broadcast import broadcast_flag
-from ddpviz.trace.fixes import main_id
 
 OF_BATCH_NORM = ("sync-batchnorm", "group-norm", "instance-norm", "no-running-stats", "batchnorm-eval")
 
@@ -29,10 +28,9 @@ Edits = dict[str, Edit | Impossible]
 
 
 def known_id(fix: str, known: Collection[str]) -> str:
-    """The main spelling of a fix's id, which must be among `known`."""
-    if not isinstance(fix, str) or main_id(fix) not in known:
+    if not isinstance(fix, str) or fix not in known:
         raise ValueError(f"There is no fix {fix!r}. Choose from: {', '.join(known)}.")
-    return main_id(fix)
+    return fix
 
 
 def wanted_ids(

@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from ddpviz.emulate.sync_batch_norm import SyncBatchNormStandIn
-
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -42,17 +40,6 @@ def with_instance_norm(net: nn.Module) -> nn.Module:
         kinds = {nn.BatchNorm1d: nn.InstanceNorm1d, nn.BatchNorm3d: nn.InstanceNorm3d}
         kind = next((new for kind, new in kinds.items() if isinstance(old, kind)), nn.InstanceNorm2d)
         return kind(old.num_features, old.eps, affine=old.affine)
-
-    return replace_batch_norm(net, make)
-
-
-def with_sync_batch_norm_stand_in(net: nn.Module) -> nn.Module:
-    """For lessons of earlier releases. `nn.SyncBatchNorm.convert_sync_batchnorm` now works on CPU ranks."""
-
-    def make(old: Any) -> nn.Module:
-        return SyncBatchNormStandIn(
-            old.num_features, old.eps, old.momentum, old.affine, old.track_running_stats
-        )
 
     return replace_batch_norm(net, make)
 

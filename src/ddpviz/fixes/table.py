@@ -7,7 +7,6 @@ from math import isinf
 from typing import ClassVar
 
 from ddpviz.fixes.verdicts import TOLERANCE, Row
-from ddpviz.trace.fixes import main_id
 from ddpviz.trace.messages import parse_inplace_error
 
 COLUMNS = (
@@ -42,7 +41,7 @@ class Table:
 
     def __getitem__(self, fix: str) -> Row:
         for row in self.rows:
-            if row.fix == main_id(fix):
+            if row.fix == fix:
                 return row
         raise KeyError(f"This table has no fix {fix!r}. It has: {', '.join(row.fix for row in self.rows)}.")
 

@@ -61,7 +61,6 @@ class Row(Measurements):
     code: str | None = None  # the loop that ran
     original_code: str = ""
     start: Callable[..., "Run"] | None = field(default=None, compare=False)
-    uses_stand_in: bool = False  # a released name; every row now runs torch's own layers
 
     @property
     def verdict(self) -> Verdict:

@@ -15,7 +15,6 @@ class Fix(NamedTuple):
     title: str = ""  # set for a fix that `compare` measures
     advice: str = ""  # set for one that a finding may offer; the names in braces come from the trace
     cost: str = ""  # what else changes
-    advised_as: str = ""  # a second released spelling of the id, which findings give
 
 
 _CATALOGUE = [
@@ -55,7 +54,6 @@ _CATALOGUE = [
         "clone-buffers",
         "Clone the buffers where they are used",
         "Use `self.{buffer}.clone()` in the forward, so that backward has its own copy.",
-        advised_as="clone-buffer",
     ),
     Fix("allow-mutation", "allow_mutation_on_saved_tensors()"),
     Fix("concatenate", "Concatenate the inputs", cost="The inputs share their batch statistics."),
@@ -238,13 +236,8 @@ _CATALOGUE = [
         advice="After backward, treat `.grad` alike on every rank. If you load an optimizer's state, load it on all.",
     ),
 ]
-FIXES = {spelling: fix for fix in _CATALOGUE for spelling in (fix.id, fix.advised_as or fix.id)}
+FIXES = {fix.id: fix for fix in _CATALOGUE}
 COMPARED = {fix.id: fix.title for fix in _CATALOGUE if fix.title}
-
-
-def main_id(spelling: str) -> str:
-    """The id of a fix from either of its spellings. Anything else is left for the caller to refuse."""
-    return FIXES[spelling].id if isinstance(spelling, str) and spelling in FIXES else spelling
 
 
 def advise(*ids: str, wrap: Wrap | None = None, buffer: str = "scale") -> list[Remedy]:
@@ -259,4 +252,4 @@ def advise(*ids: str, wrap: Wrap | None = None, buffer: str = "scale") -> list[R
         "buffer": buffer,
     }
     fixes = (FIXES[id] for id in ids)
-    return [Remedy(fix.advised_as or fix.id, fix.advice.format(**names), fix.cost) for fix in fixes]
+    return [Remedy(fix.id, fix.advice.format(**names), fix.cost) for fix in fixes]

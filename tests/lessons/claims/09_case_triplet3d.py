@@ -60,10 +60,6 @@ for answer, reason in [
     assert_refused("fix-the-loop", answer, original=train, saying=reason)
 assert_refused("fix-the-loop", safe, original=lambda rank: typo, saying="original loop has been changed")
 
-# An exercise of the released lesson.
-assert_accepted("count-the-forwards", lambda message, start: versions_in(message)[1] - start)
-assert_refused("count-the-forwards", lambda message, start: versions_in(message)[0] - 2, saying="start=0")
-
 
 def wrapped_twice(net, left, right):
     DDP(net)

@@ -82,7 +82,7 @@ class ReportedCase(TrainingLoop):
     def loop_source(self) -> str:
         return re.sub(r"  # noqa.*", "", self._sections()[2])
 
-    def code(self, fix: str = "original", *, on_gpu: bool = False, **switches: bool) -> str:
+    def code(self, fix: str = "original", **switches: bool) -> str:
         """The loop with a fix and switches applied, exactly as `run` executes it, on a CPU or a GPU."""
         for name, value in switches.items():
             if name not in self.switches:

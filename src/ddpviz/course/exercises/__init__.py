@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Checker = TypeVar("Checker", bound=Callable[..., "str | Reply"])
 
-# Learners keep edited lessons, so a name that has been released stays.
+# Learners keep edited lessons, so an exercise's name is public.
 _CHECKERS: dict[str, Callable[..., "str | Reply"]] = {}
 
 

@@ -12,7 +12,6 @@ from torch.nn.utils import parameters_to_vector
 
 from ddpviz.api.result import Run
 from ddpviz.api.run import run_unchecked
-from ddpviz.course.cases.common import moved
 from ddpviz.course.cases.gan import bce
 from ddpviz.course.exercises import NotYet, exercise
 from ddpviz.course.exercises.steps import TOLERANCE, Task, distance, judge_fix, percent, run_answer
@@ -155,34 +154,6 @@ def average_once(step: Callable[..., Any]) -> str:
 
 def _small_embedder() -> nn.Module:
     return nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16))
-
-
-def _failures(rank: int, loops: list[tuple[int, int]]) -> list[str]:
-    messages = []
-    for forwards, start in loops:
-        net = _small_embedder()
-        model = DistributedDataParallel(net if start else moved(net, torch.device("cpu")))
-        try:
-            torch.stack([model(batch) for batch in torch.randn(forwards, 8, 4)]).square().sum().backward()
-        except RuntimeError as error:
-            messages.append(str(error))
-    return messages
-
-
-@exercise("count-the-forwards")
-def count_the_forwards(count_forwards: Callable[[str, int], int]) -> str:
-    require_function(count_forwards)
-    loops = [(3, 1), (2, 0), (6, 0), (12, 1)]
-    # One rank, since it goes on after each failed backward.
-    messages: Any = run_answer(_failures, loops, world_size=1, record=False).results[0]
-    for (forwards, start), message in zip(loops, messages, strict=True):
-        if (answer := count_forwards(message, start)) != forwards:
-            numbers = message.split("operation: ")[1].split(" Hint")[0]
-            raise NotYet(
-                f"A real loop with {forwards} forwards and `start={start}` raised `{numbers}` Your function "
-                f"says {answer!r}. Count the writes: the start, the wrapping, and each broadcast."
-            )
-    return f"It read {len(loops)} real messages rightly. On someone else's message, `start` is still a guess."
 
 
 def _with_embedder(rank: int, step: Callable[..., Any]) -> None:

@@ -10,7 +10,7 @@ from ddpviz.fixes.programs.notes import Forward, Notes, Wrapper
 from ddpviz.fixes.programs.results import Edit, ProgramRow, Recommendation
 from ddpviz.trace.events import StackFrame, Wrap
 from ddpviz.trace.findings import Remedy
-from ddpviz.trace.fixes import advise, main_id
+from ddpviz.trace.fixes import advise
 from ddpviz.trace.frameworks import PLAIN, framework_of
 
 _FLAGS = ("broadcast_buffers", "forward_sync_buffers")
@@ -30,7 +30,7 @@ def recommend(rows: Mapping[str, ProgramRow], notes: Notes, buffers_matter: bool
         return None
     fix, run = exact[0], original.recorded
     wraps = [event for event in run.trace.ranks[0].events if isinstance(event, Wrap)]
-    offered = [each for finding in run.findings for each in finding.remedies if main_id(each.id) == fix]
+    offered = [each for finding in run.findings for each in finding.remedies if each.id == fix]
     advice: Remedy = (offered or advise(fix, wrap=next(iter(wraps), None)))[0]
     framework = framework_of(wraps[0].made_through if wraps else [])
     edits: list[Edit] = []

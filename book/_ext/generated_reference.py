@@ -122,7 +122,7 @@ def compared_fixes():
 
 
 def fix_costs(*ids):
-    return table(["Fix", "Cost"], [[marked_up(FIXES[id].title), marked_up(FIXES[id].cost)] for id in ids])
+    return table(["Fix", "Cost"], [[marked_up(COMPARED[id]), marked_up(FIXES[id].cost)] for id in ids])
 
 
 KINDS = {"api": api, "command": command, "compared-fixes": compared_fixes, "fix-costs": fix_costs}

@@ -10,7 +10,7 @@ from support.shown_runs import MORE_RUNS, RUNS, shown
 import ddpviz
 from ddpviz.trace import Diagnosis
 from ddpviz.trace import events as ev
-from ddpviz.views.graph.sentences import place_of
+from ddpviz.views.graph.drawing import place_of
 from ddpviz.views.pictures import PICTURES, build_pictures
 
 
@@ -169,7 +169,7 @@ def test_the_timeline_puts_a_checkpoints_recomputation_before_backwards_check():
     track = built(shown("checkpoint")).run.tracks[0]
     assert [frame.label for frame in track.frames] == ["exp", "add_", "backward"]
     assert track.frames[track.target].sentence.startswith("During backward, `add_` writes")
-    assert [bar.verdict for bar in track.bars] == ["1, not 0"]
+    assert [bar.verdict for bar in track.drawing.bars] == ["1, not 0"]
 
 
 def test_a_write_in_another_cell_is_placed_there():

@@ -7,7 +7,7 @@ import msgspec
 
 from ddpviz.api.failure import describe_failure
 from ddpviz.diagnose.coverage import why_no_ddp
-from ddpviz.diagnose.phrases import counted, listed, named_ranks
+from ddpviz.trace.phrases import counted, listed, named_ranks
 
 if TYPE_CHECKING:
     from ddpviz.api.result import Run

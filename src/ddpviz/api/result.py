@@ -97,7 +97,7 @@ class Run:
 
     def timeline(self, tensor: str | None = None) -> "View":
         """The timeline alone, from its first step. It follows the named tensor, or the one at fault."""
-        from ddpviz.views.timeline.widget import timeline
+        from ddpviz.views.pictures import timeline
 
         return timeline(self.trace, self.diagnosis, tensor)
 

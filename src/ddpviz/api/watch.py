@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.api.result import Run
-from ddpviz.diagnose.limits import limits
+from ddpviz.diagnose.coverage import limits
 from ddpviz.diagnose.weights import Comparison
 from ddpviz.internals import groups
 from ddpviz.internals.buffer_broadcast import installed_buffer_sync
@@ -24,7 +24,7 @@ from ddpviz.record import Recorder, sigterm
 from ddpviz.trace import EventLog, RankTrace, Trace, storage
 from ddpviz.trace.events import Message
 from ddpviz.trace.first_failure import settle
-from ddpviz.views.timeline.build import printable
+from ddpviz.trace.phrases import printable
 
 # The file is rewritten from the bounded log once this many messages have been appended to it.
 REWRITE_AFTER = 20_000

@@ -2,20 +2,21 @@
 
 from ddpviz.diagnose.checkpoints import checkpoint_findings
 from ddpviz.diagnose.collectives import collective_findings
-from ddpviz.diagnose.coverage import checked
+from ddpviz.diagnose.coverage import checked, limits, missing_ranks
 from ddpviz.diagnose.divergence import divergence_findings
-from ddpviz.diagnose.limits import limits, missing_ranks
 from ddpviz.diagnose.reducer import reducer_findings
 from ddpviz.diagnose.refused_writes import refused_write_findings
 from ddpviz.diagnose.weights import compare_weights
 from ddpviz.diagnose.writes import write_findings
 from ddpviz.trace import Diagnosis, Trace
 from ddpviz.trace.messages import is_inplace_error
+from ddpviz.trace.parsed import parse
 
 _MOST_SERIOUS_FIRST = ("error", "wrong", "note")
 
 
 def diagnose(trace: Trace) -> Diagnosis:
+    trace = parse(trace)
     comparison, of_reducers, writes = compare_weights(trace), reducer_findings(trace), write_findings(trace)
     others = [
         *refused_write_findings(trace),

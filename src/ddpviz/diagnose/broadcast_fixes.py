@@ -2,47 +2,35 @@
 
 from msgspec.structs import replace
 
-from ddpviz.diagnose.phrases import wrap_of
-from ddpviz.trace import RankTrace, Remedy, Trace
-from ddpviz.trace.events import (
-    AnyEvent,
-    BackwardEnd,
-    Conflict,
-    Forward,
-    Graph,
-    Release,
-    Returned,
-    Save,
-    Sync,
-    Wrap,
-)
+from ddpviz.trace import Fix
+from ddpviz.trace.events import BackwardEnd, Conflict, Forward, Graph, Release, Returned, Save, Sync, Wrap
 from ddpviz.trace.fixes import advise
 from ddpviz.trace.frameworks import framework_of
+from ddpviz.trace.parsed import ParsedRank, ParsedTrace
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-def fixes_for_broadcast(trace: Trace, rank: RankTrace, conflict: Conflict, sync: Sync | None) -> list[Remedy]:
+def fixes_for_broadcast(
+    trace: ParsedTrace, rank: ParsedRank, conflict: Conflict, sync: Sync | None
+) -> list[Fix]:
     save = conflict.save
     module = sync.module if sync else save.tensor.module
-    wrap = wrap_of(rank, module)
+    wrap = rank.wrap_of(module)
 
-    def offer(*ids: str) -> list[Remedy]:
+    def offer(*ids: str) -> list[Fix]:
         return advise(*ids, wrap=wrap, buffer=save.tensor.name.rpartition(".")[2])
 
     is_shared = sync is not None and save.module not in (None, module)  # by two wrappers
     if is_shared or (wrap and framework_of(wrap.made_through).calls_wrapper):
         return offer("sync-off")
-    since = [event for event in rank.events if save.index < event.index < conflict.index]
-    later = [
-        each for each in since if isinstance(each, Forward) and (each.module, each.through) == (module, "ddp")
+    span = save.index, conflict.index
+    later = [each for each in rank.between(Forward, *span) if (each.module, each.through) == (module, "ddp")]
+    recording = [
+        forward for forward in later if forward.grad_enabled and not _was_dropped(rank, forward, span)
     ]
-    recording = [each for each in later if each.grad_enabled and not _was_dropped(since, each)]
     has_backward_between = any(
-        each.module == module
-        for event in since
-        if isinstance(event, BackwardEnd)
-        for each in event.reductions
+        reduction.module == module for end in rank.between(BackwardEnd, *span) for reduction in end.reductions
     )
     ids = ["sync-off"] if _can_turn_off(trace, wrap) else []
     if later and not recording:
@@ -54,10 +42,10 @@ def fixes_for_broadcast(trace: Trace, rank: RankTrace, conflict: Conflict, sync:
         return offer("backward-each") + [
             replace(each, advice=condition + each.advice) for each in offer(*ids)
         ]
-    if wrap and wrap.find_unused_parameters and _use_other_parameters(rank, conflict, module):
-        return offer(
-            "one-forward"
-        )  # only the last forward decides what is unused: the next error is "ready twice"
+    unreached = [set(each.unreached) for each in rank.between(Returned, *span) if each.module == module]
+    if wrap and wrap.find_unused_parameters and any(not unreached[-1] <= earlier for earlier in unreached):
+        # Only the last forward decides what is unused, so any other fix would lead to "ready twice".
+        return offer("one-forward")
     ends_in_dropped_graph = any(each.grad_enabled for each in later[-1:]) and later[-1:] != recording[-1:]
     if recording and not (has_backward_between or ends_in_dropped_graph or (wrap and wrap.static_graph)):
         ids.append("no-sync")
@@ -66,55 +54,36 @@ def fixes_for_broadcast(trace: Trace, rank: RankTrace, conflict: Conflict, sync:
 
 
 def _clone(conflict: Conflict, wrap: Wrap | None) -> list[str]:
-    """Only in a layer whose forward the user wrote."""
+    """Cloning the buffer is offered only in a layer whose forward the user wrote."""
     save = conflict.save
     is_library = save.op.endswith("_norm") or (wrap is not None and save.tensor.name in wrap.library_buffers)
     return [] if is_library else ["clone-buffers"]
 
 
-def _can_turn_off(trace: Trace, wrap: Wrap | None) -> bool:
+def _can_turn_off(trace: ParsedTrace, wrap: Wrap | None) -> bool:
     """broadcast_buffers=False also skips the copy at wrapping, on which a random constant may depend."""
     if wrap is None or (
         wrap.sync_flag != "broadcast_buffers" and framework_of(wrap.made_through).takes_any_flag
     ):
         return True
-    wraps = [each for rank in trace.ranks for each in rank.events if isinstance(each, Wrap)]
-    copied = [
-        change for each in wraps if each.module == wrap.module for change in each.changes if change.changed
-    ]
-    return not any(
-        each.tensor.role == "buffer" and not each.tensor.name.endswith(_STATISTICS) for each in copied
+    changes = (
+        change for each in trace.events_of(Wrap) if each.module == wrap.module for change in each.changes
     )
+    copied = (change.tensor for change in changes if change.changed)
+    return not any(tensor.role == "buffer" and not tensor.name.endswith(_STATISTICS) for tensor in copied)
 
 
-def _was_dropped(events: list[AnyEvent], forward: Forward) -> bool:
-    """Whether its graph was let go with no backward, as `.detach()` on its output does."""
-    saves = {
-        each.index
-        for each in events
-        if isinstance(each, Save) and (each.module, each.call) == (forward.module, forward.call)
-    }
-    return bool(saves) and saves <= {
-        index for each in events if isinstance(each, Release) for index in each.saves
-    }
+def _was_dropped(rank: ParsedRank, forward: Forward, span: tuple[int, int]) -> bool:
+    """Whether the forward's graph was freed without a backward, as when its output is detached."""
+    key = forward.module, forward.call
+    saves = {save.index for save in rank.between(Save, *span) if (save.module, save.call) == key}
+    released = {index for release in rank.between(Release, *span) for index in release.saves}
+    return bool(saves) and saves <= released
 
 
-def _reaches(rank: RankTrace, conflict: Conflict, forward: Forward) -> bool:
+def _reaches(rank: ParsedRank, conflict: Conflict, forward: Forward) -> bool:
     """Whether the backward at fault goes through this forward. True where that was not recorded."""
-    graph = next(
-        (each for each in rank.events if isinstance(each, Graph) and each.index > conflict.index), None
-    )
+    graph = next((graph for graph in rank.events_of(Graph) if graph.index > conflict.index), None)
     if graph is None or graph.where != conflict.where:
         return True
     return any((node.module, node.call) == (forward.module, forward.call) for node in graph.nodes)
-
-
-def _use_other_parameters(rank: RankTrace, conflict: Conflict, module: str | None) -> bool:
-    returned = [
-        set(each.unreached)
-        for each in rank.events
-        if isinstance(each, Returned)
-        and each.module == module
-        and conflict.save.index < each.index < conflict.index
-    ]
-    return any(not returned[-1] <= earlier for earlier in returned)

@@ -1,27 +1,24 @@
-"""A checkpointed block whose recomputation was not what its forward had been."""
+"""Finds checkpointed blocks that computed other values in backward than in the forward."""
 
-from ddpviz.diagnose.phrases import finding, named_ranks, quoted, wrap_of
-from ddpviz.trace import Finding, Focus, RankTrace, Trace
+from ddpviz.diagnose.explanations import finding, quoted
+from ddpviz.trace import Finding, Focus
 from ddpviz.trace.events import Recomputed, Step, Sync, TensorId, Where, Write
 from ddpviz.trace.fixes import advise
+from ddpviz.trace.parsed import ParsedRank, ParsedTrace
+from ddpviz.trace.phrases import named_ranks
 
 
-def checkpoint_findings(trace: Trace) -> list[Finding]:
-    groups: dict[Where | None, list[tuple[RankTrace, Recomputed]]] = {}
+def checkpoint_findings(trace: ParsedTrace) -> list[Finding]:
+    groups: dict[Where | None, list[tuple[ParsedRank, Recomputed]]] = {}
     for rank in trace.ranks:
-        for event in rank.events:
-            if isinstance(event, Recomputed):
-                groups.setdefault(event.where, []).append((rank, event))
-    # A block differs if one inside it does.
-    inner = {(frame.file, frame.line) for where in groups if where for frame in where.stack[:-1]}
-    return [
-        _describe(trace, own)
-        for where, own in groups.items()
-        if not where or (where.file, where.line) not in inner
-    ]
+        for event in rank.events_of(Recomputed):
+            groups.setdefault(event.where, []).append((rank, event))
+    # A block differs whenever a block inside it does, so only the innermost is reported.
+    outer = {Where(frame.file, frame.line) for where in groups if where for frame in where.stack[:-1]}
+    return [_describe(trace, group) for where, group in groups.items() if where not in outer]
 
 
-def _describe(trace: Trace, group: list[tuple[RankTrace, Recomputed]]) -> Finding:
+def _describe(trace: ParsedTrace, group: list[tuple[ParsedRank, Recomputed]]) -> Finding:
     rank, event = max(group, key=lambda pair: pair[1].raised)
     ranks = sorted({rank.rank for rank, _ in group})
     why, tensor, ids = _why(trace, rank, event)
@@ -42,47 +39,35 @@ def _describe(trace: Trace, group: list[tuple[RankTrace, Recomputed]]) -> Findin
         module=event.module,
         ranks=ranks,
         summary="A checkpointed block computed other values in backward than in the forward.",
-        remedies=advise(*ids, wrap=wrap_of(rank, event.module)),
+        remedies=advise(*ids, wrap=rank.wrap_of(event.module)),
         focus=Focus(rank.rank, tensor, end=event.index),
     )
 
 
-def _why(trace: Trace, rank: RankTrace, event: Recomputed) -> tuple[str, TensorId | None, list[str]]:
+def _why(trace: ParsedTrace, rank: ParsedRank, event: Recomputed) -> tuple[str, TensorId | None, list[str]]:
     """What changed between the two runs of the block, with the fixes for that."""
-    between = [each for each in rank.events if event.forward <= each.index < event.index]
-    writes = [
-        each
-        for each in reversed(between)
-        if isinstance(each, Write)
-        and each.by == "user"
-        and each.change.tensor.role in ("parameter", "buffer")
-    ]
+    span = event.forward - 1, event.index
+    latest_first = reversed(rank.between(Write, *span))
+    writes = [write for write in latest_first if write.by == "user" and write.change.tensor.is_lasting]
     if writes and writes[0].index >= event.began:
         tensor = writes[0].change.tensor
         why = quoted(trace, f"It changes {tensor.name} each time that it runs,", writes[0].where)
         return why, tensor, ["stateless-checkpoint", "no-checkpoint"]
-    for each in between:
-        if isinstance(each, Step) and event.module in each.modules:
-            return (
-                quoted(trace, f"{each.optimizer} changed its weights before backward,", each.where),
-                None,
-                ["step-later"],
-            )
+    for step in rank.between(Step, *span):
+        if event.module in step.modules:
+            why = quoted(trace, f"{step.optimizer} changed its weights before backward,", step.where)
+            return why, None, ["step-later"]
     if not event.keeps_random_state:
         return "It was told not to keep the random state.", None, ["keep-random-state", "no-checkpoint"]
     for write in writes:
         if write.change.tensor.module == event.module:
             why = quoted(trace, f"{write.change.tensor.name} was changed before backward,", write.where)
             return why, write.change.tensor, ["write-later"]
-    statistics = {
-        each.change.tensor for each in rank.events if isinstance(each, Write) and each.by == "batch-norm"
-    }
-    for each in between:
-        for change in each.changes if isinstance(each, Sync) else ():
+    statistics = {write.change.tensor for write in rank.events_of(Write) if write.by == "batch-norm"}
+    for sync in rank.between(Sync, *span):
+        for change in sync.changes:
             if change.changed and change.tensor not in statistics:
-                why = quoted(
-                    trace, f"DDP's buffer broadcast changed {change.tensor.name} before backward,", each.where
-                )
-                return why, change.tensor, ["sync-off"]
+                why = f"DDP's buffer broadcast changed {change.tensor.name} before backward,"
+                return quoted(trace, why, sync.where), change.tensor, ["sync-off"]
     why = "It keeps state, such as a counter or a cache, or something that it reads has changed."
     return why, None, ["stateless-checkpoint", "no-checkpoint"]

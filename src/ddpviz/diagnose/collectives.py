@@ -1,18 +1,23 @@
-"""A hang or an abort where the ranks did not make the same collective or point-to-point call."""
+"""Explains a hang or an abort in which the ranks did not make the same collective or point-to-point call."""
 
+from bisect import bisect
 from collections import Counter, defaultdict
 
-from ddpviz.diagnose.phrases import finding, listed, named_ranks, quoted
-from ddpviz.trace import Finding, Focus, RankTrace, Severity, Trace, pairing
-from ddpviz.trace.events import BackwardEnd, Forward, Waiting, Where
+from msgspec.structs import replace
+
+from ddpviz.diagnose.explanations import finding, quoted
+from ddpviz.trace import Finding, Focus, Severity, pairing
+from ddpviz.trace.events import Forward, Waiting, Where
 from ddpviz.trace.fixes import advise
 from ddpviz.trace.messages import is_peers_fault, says
 from ddpviz.trace.pairing import JOIN_BLOCK, RECEIVES, SENDS, Round
+from ddpviz.trace.parsed import ParsedRank, ParsedTrace
+from ddpviz.trace.phrases import listed, named_ranks
 
 Calls = dict[int, Waiting]  # one call of each rank
 
 
-def ended_in_collective(trace: Trace) -> bool:
+def ended_in_collective(trace: ParsedTrace) -> bool:
     """Whether the first rank to fail did so because of a peer, and not by a fault of its own."""
     failed = trace.failed
     if failed is None or trace.outcome == "interrupted":
@@ -25,15 +30,15 @@ def ended_in_collective(trace: Trace) -> bool:
     return failed.waiting is not None or says(failed.output, "unequal-sizes", "timeout")
 
 
-def stray_round(trace: Trace) -> Round | None:
+def stray_round(trace: ParsedTrace) -> Round | None:
     """The first round of calls that does not match, in a run that ended because of one."""
-    found = _find(trace) if ended_in_collective(trace) else None
+    found = _find_mismatch(trace)
     return found and found[0]
 
 
-def collective_findings(trace: Trace) -> list[Finding]:
-    found = _find(trace) if ended_in_collective(trace) else None
-    if found is None:  # if any ranks wait, they wait for one that is only slow, stuck or dead
+def collective_findings(trace: ParsedTrace) -> list[Finding]:
+    found = _find_mismatch(trace)
+    if found is None:  # ranks that wait are then waiting for one that is slow, stuck or dead
         unequal = pairing.unequal_buffers(trace.ranks)
         return [_describe_sizes(trace, unequal, "wrong")] if unequal else []
     first, calls = found
@@ -42,8 +47,10 @@ def collective_findings(trace: Trace) -> list[Finding]:
     return [_describe_order(trace, calls)]
 
 
-def _find(trace: Trace) -> tuple[Round, Calls] | None:
-    """That round, and the calls among which the stray one is."""
+def _find_mismatch(trace: ParsedTrace) -> tuple[Round, Calls] | None:
+    """Returns the first round that does not match, and the calls of which one is the stray call."""
+    if not ended_in_collective(trace):
+        return None
     rounds = pairing.rounds(trace.ranks)
     if found := _beside_join(trace, rounds):
         return found, found.calls
@@ -56,7 +63,7 @@ def _find(trace: Trace) -> tuple[Round, Calls] | None:
     return next(iter(blocked.values())), {rank: each.calls[rank] for rank, each in blocked.items()}
 
 
-def _beside_join(trace: Trace, rounds: list[Round]) -> Round | None:
+def _beside_join(trace: ParsedTrace, rounds: list[Round]) -> Round | None:
     """A `join()` that not every rank entered, or the first call that a rank in one did not answer."""
     joined = [rank.waiting for rank in trace.ranks if rank.waiting and rank.waiting.purpose == "join"]
     for found in rounds:
@@ -71,7 +78,7 @@ def _beside_join(trace: Trace, rounds: list[Round]) -> Round | None:
 
 
 def _earlier_stray_broadcast(mismatch: Round, rounds: list[Round]) -> Round | None:
-    """A stray buffer broadcast can meet another rank's proper one, so the ranks may have diverged before."""
+    """An extra buffer broadcast can pair with another rank's next one, so the fault may be further back."""
     stray = None
     for found in reversed(rounds[: rounds.index(mismatch)]):
         if found.first.channel != mismatch.first.channel or found.first.purpose == "gradients":
@@ -96,8 +103,8 @@ def describe_call(call: Waiting) -> str:
     }[call.purpose] + group
 
 
-def _positions(trace: Trace) -> list[str]:
-    """Where each rank stands, ranks in the same place together."""
+def _positions(trace: ParsedTrace) -> list[str]:
+    """Says where each rank stands. Ranks in the same place share a sentence."""
     places: dict[tuple[str, Where | None], list[int]] = defaultdict(list)
     for rank in trace.ranks:
         if rank.waiting:
@@ -105,7 +112,7 @@ def _positions(trace: Trace) -> list[str]:
         elif pairing.has_finished(rank):
             places["had already finished", None].append(rank.rank)
         else:
-            last = next((event.where for event in reversed(rank.events) if event.where), None)
+            last = rank.last_seen_at
             places["was last seen" if last else "was in no collective", last].append(rank.rank)
     return [
         quoted(trace, f"{named_ranks(ranks).capitalize()} {state}", where)
@@ -113,7 +120,7 @@ def _positions(trace: Trace) -> list[str]:
     ]
 
 
-def _describe_sizes(trace: Trace, found: Round, severity: Severity = "error") -> Finding:
+def _describe_sizes(trace: ParsedTrace, found: Round, severity: Severity = "error") -> Finding:
     rank, call = min(found.calls.items(), key=lambda pair: pair[1].step)
     name, is_users = found.unequal_shapes[0], call.purpose == "user"
     sizes = ", ".join(
@@ -122,38 +129,30 @@ def _describe_sizes(trace: Trace, found: Round, severity: Severity = "error") ->
     what, detail = f"different sizes of {name}", f"The shape of {name} is {sizes}."
     if call.op == "new_group":
         what, detail, ids = "different lists of ranks", f"Its list was {sizes}.", ["same-groups"]
-        detail += "\n" + quoted(
-            trace, f"Groups are matched in the order of their making. Rank {rank} made it", call.where
-        )
+        made = f"Groups are matched in the order of their making. Rank {rank} made it"
+        detail += "\n" + quoted(trace, made, call.where)
     elif call.purpose == "wrap":
         ids = ["same-model"]
     else:
         ids = ["same-sizes"] if is_users else ["same-sizes", "plain-attribute"]
     silent = [quoted(trace, "Nothing raised, and the buffers were filled with misplaced values", call.where)]
-    described = _finding(
-        trace,
-        rank,
-        call,
-        [] if is_users else found.unequal_shapes,
-        f"The ranks entered {describe_call(call)} with {what}.",
-        [detail, *(_positions(trace) if severity == "error" else silent)],
-        ids,
-    )
-    described.severity = severity
-    return described
+    summary = f"The ranks entered {describe_call(call)} with {what}."
+    lines = [detail, *(_positions(trace) if severity == "error" else silent)]
+    described = _finding(trace, rank, call, [] if is_users else found.unequal_shapes, summary, lines, ids)
+    return replace(described, severity=severity)
 
 
-def _describe_order(trace: Trace, calls: Calls) -> Finding:
+def _describe_order(trace: ParsedTrace, calls: Calls) -> Finding:
     company = Counter(pairing.identity(call) for call in calls.values())
     evaluating = {
         (rank.rank, event.where)
         for rank in trace.ranks
-        for event in rank.events
-        if isinstance(event, Forward) and not (event.training and event.grad_enabled)
+        for event in rank.events_of(Forward)
+        if not (event.training and event.grad_enabled)
     } | {(rank, call.where) for rank, call in calls.items() if call.evaluates}
 
     def suspicion(rank: int) -> tuple[object, ...]:
-        """Least for the likeliest stray: a hidden broadcast, for an evaluation, that few ranks made."""
+        """Sorts the likeliest stray call first: a broadcast by DDP before an evaluation, on few ranks."""
         call = calls[rank]
         is_hidden = call.purpose in ("buffers", "buckets")
         return (
@@ -175,19 +174,17 @@ def _describe_order(trace: Trace, calls: Calls) -> Finding:
     return _finding(trace, rank, call, [], summary, [*lines, why], ids)
 
 
-def _why(trace: Trace, call: Waiting, calls: Calls, is_evaluating: bool) -> tuple[str, list[str]]:
+def _why(trace: ParsedTrace, call: Waiting, calls: Calls, is_evaluating: bool) -> tuple[str, list[str]]:
     """What sent the ranks different ways, as far as the trace shows it, and the fixes for that."""
     if call.op == JOIN_BLOCK:
-        return "Inside join(), each forward makes one more collective, which the others did not make.", [
-            "join-everywhere"
-        ]
+        why = "Inside join(), each forward makes one more collective, which the others did not make."
+        return why, ["join-everywhere"]
     if any(rank.waiting and rank.waiting.purpose == "join" for rank in trace.ranks):
         if call.purpose != "user":
             why = "join() can answer for only one wrapped model, and this loop calls several."
             return why, ["same-batch-count"]
-        return "A rank in join() answers DDP's own collectives, and none of yours.", [
-            "collectives-after-join"
-        ]
+        why = "A rank in join() answers DDP's own collectives, and none of yours."
+        return why, ["collectives-after-join"]
     if call.op.startswith("new_"):
         return "Every rank must make every group, even one that it is not in.", ["same-groups"]
     if call.op in (*SENDS, *RECEIVES):
@@ -206,10 +203,10 @@ def _why(trace: Trace, call: Waiting, calls: Calls, is_evaluating: bool) -> tupl
         skipping = [rank.rank for rank in trace.ranks if _skipped_a_backward(rank)]
         if 0 < len(skipping) < len(trace.ranks):
             who = named_ranks(skipping).capitalize()
-            return (
-                f"{who} went on after a forward without a backward through the model, which the others made.",
-                ["same-backwards"],
+            why = (
+                f"{who} went on after a forward without a backward through the model, which the others made."
             )
+            return why, ["same-backwards"]
         if any(each.purpose == "user" for each in calls.values()) and any(map(_awaits_backward, trace.ranks)):
             why = "Either only some ranks make this call before backward, or one of them has skipped its backward."
             return why, ["same-collectives"]
@@ -222,39 +219,41 @@ def _why(trace: Trace, call: Waiting, calls: Calls, is_evaluating: bool) -> tupl
     return "", ["same-collectives"]
 
 
-def _forwards_for_each_backward(rank: RankTrace) -> list[int]:
-    """The last number counts those that no backward has followed."""
-    counts = [0]
-    for event in rank.events:
-        if isinstance(event, BackwardEnd) and event.reductions:
-            counts.append(0)
-        elif isinstance(event, Forward) and event.through == "ddp" and event.grad_enabled:
-            counts[-1] += 1
-    return counts
+def _forwards_for_each_backward(rank: ParsedRank) -> list[int]:
+    """Counts the forwards through DDP before each backward, and lastly those after the last backward."""
+    ends = [backward.end.index for backward in rank.backwards if backward.end.reductions]
+    calls = (call for call in rank.model_calls if call.through_ddp and call.forward.grad_enabled)
+    counts = Counter(bisect(ends, call.forward.index) for call in calls)
+    return [counts[position] for position in range(len(ends) + 1)]
 
 
-def _awaits_backward(rank: RankTrace) -> bool:
+def _awaits_backward(rank: ParsedRank) -> bool:
     return bool(rank.waiting and rank.waiting.purpose == "user" and _forwards_for_each_backward(rank)[-1])
 
 
-def _skipped_a_backward(rank: RankTrace) -> bool:
+def _skipped_a_backward(rank: ParsedRank) -> bool:
     """Whether more forwards in a row have gone without a backward than is usual on this rank."""
     *counts, last = _forwards_for_each_backward(rank)
     usual = min(filter(None, counts), default=1)
-    has_gone_on = pairing.has_finished(rank) or bool(
-        rank.waiting and rank.waiting.purpose in ("buffers", "buckets")
-    )
+    is_in_next_forward = rank.waiting is not None and rank.waiting.purpose in ("buffers", "buckets")
+    has_gone_on = pairing.has_finished(rank) or is_in_next_forward
     return max([*counts, last + has_gone_on]) > usual
 
 
-def _has_user_calls_in_steps(rank: RankTrace) -> bool:
+def _has_user_calls_in_steps(rank: ParsedRank) -> bool:
     """`join()` cannot answer a collective that the user's loop makes in every step."""
     steps = {call.step for call in pairing.calls_of(rank) if call.purpose == "user"}
     return any(step + 1 in steps for step in steps)
 
 
 def _finding(
-    trace: Trace, rank: int, call: Waiting, tensors: list[str], summary: str, lines: list[str], ids: list[str]
+    trace: ParsedTrace,
+    rank: int,
+    call: Waiting,
+    tensors: list[str],
+    summary: str,
+    lines: list[str],
+    ids: list[str],
 ) -> Finding:
     return finding(
         call.where,

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ddpviz.diagnose.collectives import ended_in_collective
-from ddpviz.diagnose.phrases import at, finding, listed, named_ranks, quoted, wrap_of
-from ddpviz.trace import Cause, Finding, Focus, RankTrace, Severity, Trace
-from ddpviz.trace.events import BackwardEnd, Cut, Forward, Graph, Reduction, Step, TensorId
+from ddpviz.diagnose.explanations import finding, quoted
+from ddpviz.trace import Cause, Finding, Focus, Severity
+from ddpviz.trace.events import Cut, Graph, Reduction, TensorId
 from ddpviz.trace.fixes import advise
 from ddpviz.trace.messages import says
+from ddpviz.trace.parsed import BackwardPass, ParsedRank, ParsedTrace
+from ddpviz.trace.phrases import at, listed, named_ranks
 
 # What each kind of cut did at its line, and the fixes for it.
 _CUTS = {
@@ -21,111 +23,94 @@ _CUTS = {
         "Autocast kept, for the later use, the casts of their weights that it made under no_grad",
         ["autocast-without-cache"],
     ),
-    "no_grad": (
-        "That use, or the use of its result, was under no_grad,",
-        ["keep-graph", "freeze-unused"],
-    ),
+    "no_grad": ("That use, or the use of its result, was under no_grad,", ["keep-graph", "freeze-unused"]),
     "operation": ("`{op}` took the values and left the graph behind,", ["keep-graph", "freeze-unused"]),
 }
 
 
 @dataclass
 class Fault:
-    rank: int
+    rank: ParsedRank
     cause: Cause
     severity: Severity
-    backward: BackwardEnd
+    backward: BackwardPass
     reduction: Reduction
     parameters: list[str]
     cut: Cut | None = None
 
 
-def reducer_findings(trace: Trace) -> list[Finding]:
+def reducer_findings(trace: ParsedTrace) -> list[Finding]:
     groups: dict[object, list[Fault]] = defaultdict(list)
     for rank in trace.ranks:
-        for fault in (
-            *_refused(rank),
-            *_unfinished(trace, rank),
-            *_too_late(trace, rank),
-            *_passed_over(rank),
-        ):
-            groups[fault.cause, fault.reduction.module, fault.cut and (fault.cut.by, fault.cut.where)].append(
-                fault
-            )
+        for fault in (*_refused(rank), *_unfinished(trace, rank), *_silent(trace, rank)):
+            cut = fault.cut and (fault.cut.by, fault.cut.where)
+            groups[fault.cause, fault.reduction.module, cut].append(fault)
     return [_describe(trace, faults) for faults in groups.values()]
 
 
-def _refused(rank: RankTrace) -> Iterator[Fault]:
+def _refused(rank: ParsedRank) -> Iterator[Fault]:
     """The reducer raised during this rank's last backward."""
-    last = next((event for event in reversed(rank.events) if isinstance(event, BackwardEnd)), None)
-    if last is None or not last.error or not rank.error:
+    if not (rank.backwards and rank.error):
         return
-    for reduction in last.reductions:
-        if says(last.error, "static-graph-no-sync") and reduction.static_graph and not reduction.armed:
-            yield Fault(rank.rank, "static-graph-changed", "error", last, reduction, reduction.arrived)
-        elif says(last.error, "graph-changed") and reduction.static_graph:
+    last = rank.backwards[-1]
+    for reduction in last.end.reductions:
+        if says(last.end.error, "static-graph-no-sync") and reduction.static_graph and not reduction.armed:
+            yield Fault(rank, "static-graph-changed", "error", last, reduction, reduction.arrived)
+        elif says(last.end.error, "graph-changed") and reduction.static_graph:
             if parameters := reduction.new or reduction.repeated or reduction.missing:
-                yield Fault(rank.rank, "static-graph-changed", "error", last, reduction, parameters)
-        elif says(last.error, "ready-twice") and (parameters := reduction.written_off or reduction.repeated):
-            yield Fault(rank.rank, "ready-twice", "error", last, reduction, parameters)
+                yield Fault(rank, "static-graph-changed", "error", last, reduction, parameters)
+        elif says(last.end.error, "ready-twice") and (twice := reduction.written_off or reduction.repeated):
+            yield Fault(rank, "ready-twice", "error", last, reduction, twice)
 
 
-def _unfinished(trace: Trace, rank: RankTrace) -> Iterator[Fault]:
+def _unfinished(trace: ParsedTrace, rank: ParsedRank) -> Iterator[Fault]:
     """A backward left the reducer waiting, and no later backward made up for it."""
-    waiting: dict[str, tuple[BackwardEnd, Reduction]] = {}
-    stepped: set[str] = set()
-    for event in rank.events:
-        if isinstance(event, BackwardEnd) and not event.error:
-            for reduction in event.reductions:
-                waiting.pop(reduction.module, None)
-                stepped.discard(reduction.module)
-                if reduction.missing:
-                    waiting[reduction.module] = event, reduction
-        elif isinstance(event, Step):
-            stepped.update(found.module for found in event.unsynced if found.reason == "incomplete")
+    waiting: dict[str, tuple[BackwardPass, Reduction]] = {}
+    for backward, reduction in _without_error(rank):
+        waiting.pop(reduction.module, None)
+        if reduction.missing:
+            waiting[reduction.module] = backward, reduction
     told = f"{rank.error} {rank.traceback}"  # torch's error may be only the cause of the one that ended it
     raised = says(told, "unfinished-reduction", "graph-changed")
     for module, (backward, reduction) in waiting.items():
         cause: Cause = "static-graph-changed" if reduction.static_graph else "unused-parameters"
+        later = (step for step in rank.steps if step.index > backward.end.index)
+        unsynced = {(found.module, found.reason) for step in later for found in step.unsynced}
         if raised or ended_in_collective(trace):
             severity: Severity = "error"
-        elif module in stepped and trace.world_size > 1:
+        elif (module, "incomplete") in unsynced and trace.world_size > 1:
             severity = "wrong"
         else:
             continue
         cuts = [] if reduction.static_graph else reduction.cuts
         for cut in cuts:
-            yield Fault(rank.rank, cause, severity, backward, reduction, cut.parameters, cut)
+            yield Fault(rank, cause, severity, backward, reduction, cut.parameters, cut)
         if unused := [name for name in reduction.missing if not any(name in cut.parameters for cut in cuts)]:
-            yield Fault(rank.rank, cause, severity, backward, reduction, unused)
+            yield Fault(rank, cause, severity, backward, reduction, unused)
 
 
-def _passed_over(rank: RankTrace) -> Iterator[Fault]:
-    """A gradient was cut by accident, and DDP had been told not to wait for it."""
-    for event in rank.events:
-        if isinstance(event, BackwardEnd) and not event.error:
-            for reduction in event.reductions:
-                for cut in () if reduction.missing else reduction.cuts:
-                    yield Fault(
-                        rank.rank, "unused-parameters", "wrong", event, reduction, cut.parameters, cut
-                    )
+def _silent(trace: ParsedTrace, rank: ParsedRank) -> Iterator[Fault]:
+    """The reducer finished and raised nothing, yet some gradients are wrong."""
+    for backward, reduction in _without_error(rank):
+        # A second gradient is neither averaged nor refused, if it comes after the reducer has finished.
+        if reduction.repeated and not reduction.static_graph and trace.world_size > 1:
+            yield Fault(rank, "ready-twice", "wrong", backward, reduction, reduction.repeated)
+    for backward, reduction in _without_error(rank):
+        # DDP does not wait for a gradient that was cut, if it has been told that the parameter is unused.
+        for cut in () if reduction.missing else reduction.cuts:
+            yield Fault(rank, "unused-parameters", "wrong", backward, reduction, cut.parameters, cut)
 
 
-def _too_late(trace: Trace, rank: RankTrace) -> Iterator[Fault]:
-    """A second gradient that comes once the reducer has all it expects is neither averaged nor refused."""
-    for event in rank.events if trace.world_size > 1 else ():
-        if isinstance(event, BackwardEnd) and not event.error:
-            for reduction in event.reductions:
-                if reduction.repeated and not reduction.static_graph:
-                    yield Fault(rank.rank, "ready-twice", "wrong", event, reduction, reduction.repeated)
+def _without_error(rank: ParsedRank) -> list[tuple[BackwardPass, Reduction]]:
+    return [(backward, reduction) for backward, reduction in rank.reductions() if not backward.end.error]
 
 
-def _describe(trace: Trace, faults: list[Fault]) -> Finding:
+def _describe(trace: ParsedTrace, faults: list[Fault]) -> Finding:
     fault = min(faults, key=lambda fault: fault.severity != "error")
-    reduction, ranks = fault.reduction, sorted({fault.rank for fault in faults})
+    rank, reduction, ranks = fault.rank, fault.reduction, sorted({fault.rank.rank for fault in faults})
     names = f"{listed(fault.parameters)} of {reduction.module}"
-    backward = f"Backward{at(fault.backward.where)}"
-    rank = next(rank for rank in trace.ranks if rank.rank == fault.rank)
+    end = fault.backward.end
+    backward = f"Backward{at(end.where)}"
     where, place = reduction.forward, "The last forward was"
     if fault.cause == "static-graph-changed" and not reduction.armed:
         summary = f"The first backward of {reduction.module} ran under no_sync(), which a static graph does not allow."
@@ -168,12 +153,13 @@ def _describe(trace: Trace, faults: list[Fault]) -> Finding:
             "With find_unused_parameters=True, only the last forward decides what is unused, and DDP marks "
             f"those ready at once. {backward} then reached them another way, and marked them again."
         )
-        several = _forwards_before(trace, fault) > 1
+        forwards = (call.forward for call in fault.backward.calls if call.through_ddp)
+        several = sum(each.grad_enabled for each in forwards if each.module == reduction.module) > 1
         ids = ["one-forward", "backward-each"] if several else ["inside-forward"]
         ids = ["non-reentrant"] if _has_reentrant_checkpoint(rank) else ids
     else:
         summary = f"{names} got a gradient twice for one forward."
-        why = f"DDP counts each parameter once, and backward{at(fault.backward.where)} reached these again."
+        why = f"DDP counts each parameter once, and backward{at(end.where)} reached these again."
         why += " Nothing raised, and the second part was never averaged." if fault.severity == "wrong" else ""
         ids = ["non-reentrant" if _has_reentrant_checkpoint(rank) else "one-backward"]
     tensor = TensorId(fault.parameters[0], "parameter", reduction.module)
@@ -186,23 +172,16 @@ def _describe(trace: Trace, faults: list[Fault]) -> Finding:
         module=reduction.module,
         ranks=ranks,
         summary=summary,
-        remedies=advise(*ids, wrap=wrap_of(rank, reduction.module)),
-        focus=Focus(fault.rank, tensor, end=fault.backward.index),
+        remedies=advise(*ids, wrap=rank.wrap_of(reduction.module)),
+        focus=Focus(rank.rank, tensor, end=end.index),
     )
 
 
-def _fixes_for_unused(trace: Trace, fault: Fault) -> list[str]:
+def _fixes_for_unused(trace: ParsedTrace, fault: Fault) -> list[str]:
     if fault.reduction.find_unused_parameters:
         return ["one-backward"]
-    delivered = {
-        name
-        for rank in trace.ranks
-        for event in rank.events
-        if isinstance(event, BackwardEnd)
-        for each in event.reductions
-        if each.module == fault.reduction.module
-        for name in each.arrived
-    }
+    reductions = (each for rank in trace.ranks for _, each in rank.reductions(fault.reduction.module))
+    delivered = {name for reduction in reductions for name in reduction.arrived}
     if not delivered.isdisjoint(fault.parameters):  # freezing them would stop a layer that does learn
         return ["find-unused"]
     if fault.cut and fault.cut.by == "frozen":
@@ -210,19 +189,6 @@ def _fixes_for_unused(trace: Trace, fault: Fault) -> list[str]:
     return ["use-output", "freeze-unused"] if fault.cut else ["find-unused", "freeze-unused"]
 
 
-def _has_reentrant_checkpoint(rank: RankTrace) -> bool:
-    graphs = (event for event in rank.events if isinstance(event, Graph))
+def _has_reentrant_checkpoint(rank: ParsedRank) -> bool:
+    graphs = rank.events_of(Graph)
     return any(node.name == "CheckpointFunctionBackward" for graph in graphs for node in graph.nodes)
-
-
-def _forwards_before(trace: Trace, fault: Fault) -> int:
-    """How many forwards of this model came between the previous backward and the one at fault."""
-    count = 0
-    for event in next(rank for rank in trace.ranks if rank.rank == fault.rank).events:
-        if event is fault.backward:
-            break
-        if isinstance(event, BackwardEnd):
-            count = 0
-        if isinstance(event, Forward) and (event.module, event.through) == (fault.reduction.module, "ddp"):
-            count += event.grad_enabled
-    return count

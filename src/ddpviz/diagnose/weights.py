@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, repeat
 
-from ddpviz.trace import RankTrace, Trace
 from ddpviz.trace.events import Collective, Unrecorded, Where, Wrap
+from ddpviz.trace.parsed import ParsedRank, ParsedTrace
 from ddpviz.trace.weights import History, Parameter, Reading
 
-# Relative to a parameter's norm. Below the first, a difference may be rounding; the second is beyond doubt.
+# These are relative to a parameter's norm. A difference below ROUNDING may be rounding. One above CERTAIN is not.
 ROUNDING, CERTAIN = 1e-6, 1e-5
 
 Readings = dict[int, Reading]  # of one moment, by rank
@@ -23,8 +23,8 @@ class Divergence:
     optimizer: str
     position: int
     readings: Readings
-    last_equal: int | None  # the latest step after which it was; None if it never was
-    ranks: list[int]  # the first of all, and those that differ from it
+    last_equal: int | None  # the latest step after which it was still equal; None if it never was
+    ranks: list[int]  # the first rank, and the ranks that differ from it
     is_after_training: bool  # no step followed
 
     @property
@@ -37,7 +37,7 @@ class Divergence:
 
     @property
     def write(self) -> Where | None:
-        """The line that wrote to it: one that not every rank ran, if there is such a line."""
+        """The line that wrote to the parameter. Of several, it is the one that the fewest ranks ran."""
         lines = Counter(
             line for each in self.readings.values() for line in each.writes.get(self.position, [])
         )
@@ -59,20 +59,15 @@ def name_of(parameter: Parameter) -> str:
     return name.name if parameter.place == "wrapped" or name.module is None else f"{name.module}.{name.name}"
 
 
-def compare_weights(trace: Trace) -> Comparison:
+def compare_weights(trace: ParsedTrace) -> Comparison:
     comparison = Comparison()
-    events = [event for rank in trace.ranks for event in rank.events]
-    wraps = [event for event in events if isinstance(event, Wrap)]
+    wraps, unrecorded = trace.events_of(Wrap), trace.events_of(Unrecorded)
     if not wraps:
         return comparison
-    # What lies outside DDP may be split over the ranks on purpose.
-    is_split = any(wrap.group for wrap in wraps) or any(
-        isinstance(event, Unrecorded) and event.feature == "fsdp" for event in events
-    )
-    gathers = any(
-        isinstance(e, Collective) and e.op.startswith(("all_gather", "all_to_all")) and e.bytes
-        for e in events
-    )
+    # Parameters outside DDP may be split over the ranks on purpose.
+    is_split = any(wrap.group for wrap in wraps) or any(event.feature == "fsdp" for event in unrecorded)
+    collectives = trace.events_of(Collective)
+    gathers = any(call.op.startswith(("all_gather", "all_to_all")) and call.bytes for call in collectives)
     for histories in _same_on_each_rank(trace):
         moments = list(_moments(trace, histories))
         first = next(iter(histories.values()))
@@ -90,8 +85,8 @@ def compare_weights(trace: Trace) -> Comparison:
     return comparison
 
 
-def _same_on_each_rank(trace: Trace) -> list[dict[int, History]]:
-    """By their sizes and their order: a model's label can differ where one rank runs more models."""
+def _same_on_each_rank(trace: ParsedTrace) -> list[dict[int, History]]:
+    """Matches the ranks' histories by sizes and order, as labels differ where one rank runs more models."""
     found: dict[object, dict[int, History]] = defaultdict(dict)
     for rank in trace.ranks:
         seen: Counter[object] = Counter()
@@ -106,8 +101,8 @@ def _same_on_each_rank(trace: Trace) -> list[dict[int, History]]:
     return [histories for histories in found.values() if len(histories) > 1]
 
 
-def _moments(trace: Trace, histories: dict[int, History]) -> Iterator[Readings]:
-    """The ranks' readings at each moment that they have all left behind, and then as they ended."""
+def _moments(trace: ParsedTrace, histories: dict[int, History]) -> Iterator[Readings]:
+    """Yields the ranks' readings at each moment, and their last readings if they ended at different steps."""
     own = {rank: {each.moment: each for each in history.readings} for rank, history in histories.items()}
     last = {rank: max(readings, default=(0, 0, False)) for rank, readings in own.items()}
     ended = {rank.rank for rank in trace.ranks if rank.status == "ok"}
@@ -115,7 +110,7 @@ def _moments(trace: Trace, histories: dict[int, History]) -> Iterator[Readings]:
         at_step = *moment[:2], False
         found = {}
         for rank, readings in own.items():
-            # A rank with no reading after writes made none, if it is known to have gone on.
+            # A rank that went on without a reading after writes made no writes, so its step's reading holds.
             made_none = moment[2] and (last[rank] > moment or rank in ended)
             if reading := readings.get(moment) or (readings.get(at_step) if made_none else None):
                 found[rank] = reading
@@ -132,7 +127,8 @@ def _judge(
     moments: list[Readings],
     gathers: bool,
 ) -> None:
-    # Against the largest norm so far: old rounding must not loom large as a parameter passes near zero.
+    """Adds the parameter to the list in `comparison` that fits it, if any does."""
+    # Dividing by the largest norm so far keeps old rounding small when a parameter passes near zero.
     norms = (max(each.norms[position] or 0 for each in readings.values()) for readings in moments)
     distances = list(map(_distances, moments, repeat(position), accumulate(norms, max)))
     worst = [max(each.values()) for each in distances]
@@ -144,17 +140,16 @@ def _judge(
     first = next(at for at, distance in enumerate(worst) if distance > ROUNDING)
     began_apart = first == 0 and not any(reading.steps for reading in moments[0].values())
     if began_apart and (parameter.place == "apart" or (parameter.place == "beside" and gathers)):
-        return  # each rank's own: a probe, or a shard of a layer
+        return  # each rank has its own, as with a probe or a shard of a layer
     later = zip(moments[first:], worst[first:], strict=True)
-    if any(
-        not distance and max(each.sent for each in at.values()) >= parameter.bytes for at, distance in later
-    ):
+    sent_when_equal = (
+        each.sent for readings, distance in later if not distance for each in readings.values()
+    )
+    if any(sent >= parameter.bytes for sent in sent_when_equal):
         comparison.averaged_later.append(parameter)
         return
-    is_step = [all(each.after == "step" for each in readings.values()) for readings in moments]
-    if worst[-1] <= ROUNDING and any(
-        is_step[at] and worst[at] <= ROUNDING for at in range(first, len(moments))
-    ):
+    equal_again = (moments[at] for at in range(first, len(moments)) if worst[at] <= ROUNDING)
+    if worst[-1] <= ROUNDING and any(all(each.after == "step" for each in at.values()) for at in equal_again):
         comparison.put_back.append(parameter)
         return
     if any(reading.joins for reading in moments[first].values()) and parameter.place == "wrapped":
@@ -165,13 +160,12 @@ def _judge(
     ]
     last_equal = min(each.steps for each in moments[first - 1].values()) if first else None
     is_last = first == len(moments) - 1 and any(each.after == "writes" for each in moments[first].values())
-    comparison.diverged.append(
-        Divergence(parameter, optimizer, position, moments[first], last_equal, ranks, is_last)
-    )
+    found = Divergence(parameter, optimizer, position, moments[first], last_equal, ranks, is_last)
+    comparison.diverged.append(found)
 
 
 def _distances(readings: Readings, position: int, size: float) -> dict[int, float]:
-    """Of each rank's parameter from the first rank's."""
+    """The distance of each rank's parameter from the first rank's, divided by `size`."""
     prints = {rank: (each.projections[position], each.norms[position]) for rank, each in readings.items()}
     projection, norm = next(iter(prints.values()))
     distances = {}
@@ -184,13 +178,12 @@ def _distances(readings: Readings, position: int, size: float) -> dict[int, floa
     return distances
 
 
-def may_average_by_hand(rank: RankTrace) -> bool:
-    """For a rank that cannot be compared: whether its own collectives once carried a model's worth of bytes."""
+def may_average_by_hand(rank: ParsedRank) -> bool:
+    """Whether the user's own collectives ever carried enough bytes to average the whole model."""
     if rank.weights:
         sizes = ((each, sum(parameter.bytes for parameter in each.parameters)) for each in rank.weights)
         return any(reading.sent >= size for history, size in sizes for reading in history.readings)
     sent: Counter[int] = Counter()
-    for event in rank.events:
-        if isinstance(event, Collective):
-            sent[event.step] += event.bytes
+    for event in rank.events_of(Collective):
+        sent[event.step] += event.bytes
     return max(sent.values(), default=0) > 64  # more than a few logged numbers

@@ -4,26 +4,19 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from ddpviz.diagnose.broadcast_fixes import fixes_for_broadcast
-from ddpviz.diagnose.phrases import at, called_from, finding, listed, named_ranks, quoted, share, wrap_of
-from ddpviz.trace import Cause, Finding, Focus, RankTrace, Remedy, Severity, Trace
-from ddpviz.trace.events import (
-    NUMPY_WRITE,
-    OUTSIDE_WRITE,
-    Conflict,
-    Forward,
-    Overwrite,
-    Save,
-    Sync,
-    Wrap,
-)
+from ddpviz.diagnose.explanations import called_from, finding, quoted
+from ddpviz.trace import Cause, Finding, Fix, Focus, Severity
+from ddpviz.trace.events import NUMPY_WRITE, OUTSIDE_WRITE, Conflict, Forward, Overwrite, Save, Sync, Wrap
 from ddpviz.trace.fixes import advise
+from ddpviz.trace.parsed import ParsedRank, ParsedTrace
+from ddpviz.trace.phrases import at, listed, named_ranks, percent
 
 
 @dataclass
 class Overwritten:
     """A conflict, with the write that is to blame for it."""
 
-    rank: RankTrace
+    rank: ParsedRank
     conflict: Conflict
     write: Overwrite
     severity: Severity
@@ -36,21 +29,29 @@ class Overwritten:
             return "optimizer-step"
         return "user-inplace" if self.write.bumped else "hidden-write"
 
+    @property
+    def sync(self) -> Sync | None:
+        return next((sync for sync in self.rank.events_of(Sync) if sync.index == self.write.index), None)
 
-def write_findings(trace: Trace) -> list[Finding]:
+    def called_between(self, after: int, before: int) -> bool:
+        """Whether the model that made the save was called again between these two events."""
+        forwards = self.rank.between(Forward, after, before)
+        return any(forward.module == self.conflict.save.module for forward in forwards)
+
+
+def write_findings(trace: ParsedTrace) -> list[Finding]:
     groups: dict[object, list[Overwritten]] = defaultdict(list)
     for rank in sorted(trace.ranks, key=lambda rank: rank.rank != trace.first_failed):
-        for event in rank.events:
-            if isinstance(event, Conflict) and (overwritten := _blame(rank, event)):
+        for conflict in rank.events_of(Conflict):
+            if overwritten := _blame(rank, conflict):
                 # Each write of the user's needs its own fix. One fix covers all of a model's broadcasts.
                 is_users = overwritten.write.by in ("user", "batch-norm")
-                groups[
-                    overwritten.cause, overwritten.write.where if is_users else event.save.tensor.module
-                ].append(overwritten)
+                key = overwritten.write.where if is_users else conflict.save.tensor.module
+                groups[overwritten.cause, key].append(overwritten)
     return [_describe(trace, worst) for worst in map(_most_serious, groups.values()) if worst]
 
 
-def _blame(rank: RankTrace, conflict: Conflict) -> Overwritten | None:
+def _blame(rank: ParsedRank, conflict: Conflict) -> Overwritten | None:
     severity: Severity
     if conflict.fate != "used":
         severity, writes = "error", [write for write in conflict.writes if write.bumped]
@@ -62,14 +63,14 @@ def _blame(rank: RankTrace, conflict: Conflict) -> Overwritten | None:
 
 
 def _most_serious(group: list[Overwritten]) -> list[Overwritten]:
-    # Backward may never have needed what it did not reach, so that counts only beside a real error.
+    # A save that backward did not reach may not have been needed, so it counts only if another one raised.
     if raised := [each for each in group if each.conflict.fate == "raised"]:
         return raised + [each for each in group if each.conflict.fate == "unreached"]
     by_severity = ([each for each in group if each.severity == severity] for severity in ("wrong", "note"))
     return next(filter(None, by_severity), [])
 
 
-def _describe(trace: Trace, group: list[Overwritten]) -> Finding:
+def _describe(trace: ParsedTrace, group: list[Overwritten]) -> Finding:
     met = group[0]  # the one that backward came to first
     tensor = met.conflict.save.tensor
     same_tensor = [each for each in group if each.rank is met.rank and each.conflict.save.tensor == tensor]
@@ -79,11 +80,10 @@ def _describe(trace: Trace, group: list[Overwritten]) -> Finding:
     ranks = sorted({each.rank.rank for each in group})
     others = f" The same happened to {listed(tensors[1:], 2)}." if tensors[1:] else ""
     effect = f"bumping its version to {write.version}" if write.bumped else "with no change in its version"
-    is_named = tensor.role in ("parameter", "buffer")
-    victim = f"{tensor.name} of {tensor.module}" if is_named else f"the {tensor.name}"
-    wrap = wrap_of(first.rank, tensor.module)
+    victim = f"{tensor.name} of {tensor.module}" if tensor.is_lasting else f"the {tensor.name}"
+    wrap = first.rank.wrap_of(tensor.module)
     overwritten = f"Overwritten by {_writer(write, wrap.group[0] if wrap and wrap.group else 0)}, {effect}"
-    forward = _forward_of(first.rank, save)
+    forward = first.rank.forward_before(save.index, save.module, save.call)
     lines = [
         quoted(trace, f"Saved at version {save.version} by {_saver(save)}", save.where),
         *_calling_lines(trace, forward, save, write),
@@ -108,16 +108,15 @@ def _describe(trace: Trace, group: list[Overwritten]) -> Finding:
     )
 
 
-def _which_model(rank: RankTrace, module: str | None) -> str:
-    wraps = {event.module: event.where for event in rank.events if isinstance(event, Wrap)}
+def _which_model(rank: ParsedRank, module: str | None) -> str:
+    wraps = {wrap.module: wrap.where for wrap in rank.events_of(Wrap)}
     where = wraps.get(module or "")
     return f" {module} is the model wrapped at {where}." if where and len(wraps) > 1 else ""
 
 
 def _sharing(overwritten: Overwritten) -> str:
-    saver = overwritten.conflict.save.module
-    sync = next((event for event in overwritten.rank.events if event.index == overwritten.write.index), None)
-    if isinstance(sync, Sync) and saver not in (None, sync.module):
+    saver, sync = overwritten.conflict.save.module, overwritten.sync
+    if sync and saver not in (None, sync.module):
         return f"The save was in {saver} and the broadcast is {sync.module}'s: they share this buffer."
     return ""
 
@@ -127,15 +126,8 @@ def _saver(save: Save) -> str:
     return f"{save.op}{layer}" + (f" in forward {save.call}" if save.call else "")
 
 
-def _forward_of(rank: RankTrace, save: Save) -> Forward | None:
-    forwards = (
-        each for each in reversed(rank.events) if isinstance(each, Forward) and each.index < save.index
-    )
-    return next((each for each in forwards if (each.module, each.call) == (save.module, save.call)), None)
-
-
-def _calling_lines(trace: Trace, forward: Forward | None, save: Save, write: Overwrite) -> list[str]:
-    """A save inside the user's own module or helper has the same line in every forward: say which call it was."""
+def _calling_lines(trace: ParsedTrace, forward: Forward | None, save: Save, write: Overwrite) -> list[str]:
+    """Says which call made the save, because a save inside a module has the same line in every forward."""
     if forward is None:
         return []
     return [
@@ -183,7 +175,7 @@ def _consequence(met: Overwritten, first: Overwritten) -> str:
         return f"{backward} was given the new value: inside a checkpoint torch checks no version, so nothing raised."
     if conflict.gradient_error is None:
         return f"{backward} was given the new value, and nothing raised."
-    damage = f"{conflict.save.op}'s own gradient was off by {share(conflict.gradient_error)}"
+    damage = f"{conflict.save.op}'s own gradient was off by {percent(conflict.gradient_error)}"
     return f"{backward} used the new value, and nothing raised: {damage}."
 
 
@@ -198,25 +190,12 @@ def _other_releases(group: list[Overwritten]) -> str:
     return "From torch 2.12 this runs, as the broadcast leaves versions alone."
 
 
-def _is_in_a_later_forward(overwritten: Overwritten) -> bool:
-    save, write = overwritten.conflict.save, overwritten.write
-    return any(
-        isinstance(each, Forward) and each.module == save.module and save.index < each.index < write.index
-        for each in overwritten.rank.events
-    )
-
-
-def _fixes(trace: Trace, overwritten: Overwritten) -> list[Remedy]:
-    save, write, events = overwritten.conflict.save, overwritten.write, overwritten.rank.events
+def _fixes(trace: ParsedTrace, overwritten: Overwritten) -> list[Fix]:
+    conflict, save, write = overwritten.conflict, overwritten.conflict.save, overwritten.write
     attribute = save.tensor.name.rpartition(".")[2]
     match overwritten.cause:
         case "optimizer-step":
-            carried = overwritten.conflict.step > save.step and any(
-                isinstance(event, Forward)
-                and event.module == save.module
-                and write.index < event.index < overwritten.conflict.index
-                for event in events
-            )
+            carried = conflict.step > save.step and overwritten.called_between(write.index, conflict.index)
             return advise("fresh-graph") if carried else advise("step-later", "forward-again")
         case "hidden-write" | "user-inplace" if write.by == "batch-norm":
             return advise("train-forwards-first")
@@ -224,7 +203,7 @@ def _fixes(trace: Trace, overwritten: Overwritten) -> list[Remedy]:
             if write.op.startswith("embedding"):
                 return advise("renorm-after-step", "clone-weight")
             # A layer that updates it in every forward has no later moment to do so.
-            in_forward = write.layer == save.layer and _is_in_a_later_forward(overwritten)
+            in_forward = write.layer == save.layer and overwritten.called_between(save.index, write.index)
             return advise("clone-before-use" if in_forward else "write-later", buffer=attribute)
         case "hidden-write" if write.op == OUTSIDE_WRITE:
             return advise("own-memory", "write-later")
@@ -236,5 +215,4 @@ def _fixes(trace: Trace, overwritten: Overwritten) -> list[Remedy]:
             return advise("out-of-place")
     if write.call is None:
         return advise("wrap-first")
-    sync = next((each for each in events if isinstance(each, Sync) and each.index == write.index), None)
-    return fixes_for_broadcast(trace, overwritten.rank, overwritten.conflict, sync)
+    return fixes_for_broadcast(trace, overwritten.rank, conflict, overwritten.sync)

@@ -1,7 +1,7 @@
 """Events, findings and their JSON. Plain data: nothing here imports torch."""
 
 from ddpviz.trace.event_log import EventLog
-from ddpviz.trace.findings import Cause, Diagnosis, Finding, Focus, Remedy, Severity
+from ddpviz.trace.findings import Cause, Diagnosis, Finding, Fix, Focus, Severity
 from ddpviz.trace.storage import TraceError
 from ddpviz.trace.trace import BufferSync, Outcome, RankTrace, Trace
 
@@ -11,10 +11,10 @@ __all__ = [
     "Diagnosis",
     "EventLog",
     "Finding",
+    "Fix",
     "Focus",
     "Outcome",
     "RankTrace",
-    "Remedy",
     "Severity",
     "Trace",
     "TraceError",

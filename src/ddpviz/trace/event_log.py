@@ -12,14 +12,14 @@ from ddpviz.trace.weights import History, Reading
 KEPT_STEPS = 20
 KEPT_EVENTS = 30_000
 KEPT_CALLS = 2_000
-# From earlier steps:
+# These limit what is kept from steps before the latest ones.
 KEPT_EVIDENCE = 2_000
 KEPT_WHOLE_STEPS = 10
 KEPT_CONTEXT = 20_000  # events of those whole steps
 
 
 class EventLog:
-    """Keeps the last steps. Of earlier ones it keeps each that showed something for the first time."""
+    """Keeps the latest steps, and each earlier step in which something new happened."""
 
     def __init__(self) -> None:
         self.sources: dict[str, str] = {}
@@ -35,7 +35,7 @@ class EventLog:
         self._whole_steps: set[int] = set()
 
     def resume(self, rank: RankTrace) -> None:
-        """Go on from what `fill` wrote."""
+        """Continue the log that `fill` wrote into `rank`."""
         self.dropped, self.waiting = rank.dropped, rank.waiting
         self._calls.extend(rank.calls)
         self._new_shapes = list(rank.new_shapes)
@@ -53,7 +53,7 @@ class EventLog:
             elif isinstance(message, Reading):
                 if history := self._weights.get(message.history):
                     history.add(message)
-            elif isinstance(message, History):  # a copy, as two logs may hear one recorder
+            elif isinstance(message, History):  # copied, as one recorder may feed two logs
                 self._weights.setdefault(message.number, replace(message, readings=list(message.readings)))
             elif isinstance(message, ev.Source):
                 self.sources[message.file] = message.text
@@ -94,7 +94,7 @@ class EventLog:
 
 
 def _evidence_key(event: ev.Event) -> Hashable:
-    """Equal for events that would lead to the same statement; None for those that lead to none."""
+    """Events that tell diagnosis the same thing share a key. Those that tell it nothing have None."""
     match event:
         case ev.Wrap():
             return "wrap", event.module

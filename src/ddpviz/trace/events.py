@@ -9,6 +9,7 @@ from ddpviz.trace.places import TensorId, Values, Where
 from ddpviz.trace.weights import History, Reading
 
 Writer = Literal["ddp", "optimizer", "batch-norm", "user"]
+Harm = Literal["broken", "wrong"]  # backward cannot use the saved tensor, or it gives a wrong gradient
 
 # Below this, two results of one operation differ by rounding at most.
 NEGLIGIBLE = 1e-9
@@ -34,6 +35,11 @@ class Change(Struct, omit_defaults=True):
     @property
     def bumped(self) -> bool:
         return self.version_after != self.version_before
+
+    @property
+    def value_differs(self) -> bool:
+        """Like `changed`, but it falls back on the first elements where the rest were not compared."""
+        return self.before != self.after if self.changed is None else self.changed
 
 
 class Event(Struct, tag_field="kind", tag=str.lower, kw_only=True, omit_defaults=True):
@@ -96,7 +102,7 @@ class Returned(Event):
 
 
 class Normalised(Event):
-    """The first normalisation layer of a forward, as its channel 0 shows it."""
+    """What the first normalisation layer of a forward did with channel 0 of its input."""
 
     module: str
     call: int
@@ -187,15 +193,17 @@ class GraphNode(Struct, omit_defaults=True):
 
 
 class Graph(Event):
-    """What a backward went through. It comes just before the BackwardEnd of each line's first backward,
-    and of the first few that met a fault."""
+    """The autograd graph of a backward. It comes just before the BackwardEnd.
+
+    It is recorded for the first backward on each line, and for the first few that met a fault.
+    """
 
     nodes: list[GraphNode]  # oldest first, so the loss is last; then the parameters' nodes
     left_out: int = 0  # the oldest nodes of a very large graph
 
 
 class Overwrite(Struct, omit_defaults=True):
-    """One write, as a saved tensor suffered it."""
+    """One write to a tensor after it was saved for backward."""
 
     index: int  # of the Wrap, Sync, Write, Collective or Step
     by: Writer
@@ -209,7 +217,10 @@ class Overwrite(Struct, omit_defaults=True):
 
 
 class Conflict(Event):
-    """Backward needed a tensor that was written after its save. Whole in itself, for diagnosis."""
+    """Backward needed a tensor that was written after its save.
+
+    It repeats the save and the writes, because their own events may have been dropped.
+    """
 
     save: Save
     version: int  # as backward found it
@@ -225,6 +236,15 @@ class Conflict(Event):
     def changes_gradient(self) -> bool:
         error = self.gradient_error
         return self.changed and self.save.read and (error is None or error > NEGLIGIBLE)
+
+    @property
+    def harm(self) -> Harm | None:
+        return "broken" if self.fate != "used" else "wrong" if self.changes_gradient else None
+
+    @property
+    def decisive_write(self) -> Overwrite | None:
+        """The first write to bump the saved tensor, or else the first to change it."""
+        return max(self.writes, key=lambda write: (write.bumped, write.bumped or write.changed), default=None)
 
 
 class AllReduce(Event):
@@ -262,8 +282,8 @@ class Reduction(Struct, omit_defaults=True):
     written_off: list[str] = []  # declared unused by the last forward, yet reached by this backward
     new: list[str] = []  # under a static graph: used now, and not in the first backward
     arrived: list[str] = []  # every gradient that this backward delivered, in order
-    cuts: list[Cut] = []  # for those that are missing, or that find_unused_parameters passed over
-    comm_hook: str = ""  # the function that stands in for DDP's all-reduce
+    cuts: list[Cut] = []  # for parameters that are missing, or that find_unused_parameters skipped
+    comm_hook: str = ""  # the function that replaces DDP's all-reduce
 
 
 class BackwardEnd(Event):
@@ -306,6 +326,8 @@ class Unsynced(Struct):
 
 
 class Step(Event):
+    """An optimizer updated its parameters."""
+
     optimizer: str
     modules: list[str]
     changes: list[Change]
@@ -313,7 +335,7 @@ class Step(Event):
 
 
 class Unrecorded(Event, tag="blind"):
-    """Something was in use that the recorder cannot see into, or did not get to see."""
+    """The program used a feature that the recorder cannot see into, or was stopped too early."""
 
     feature: Literal[
         "compile", "fsdp", "saved-tensor-hooks", "torchscript", "functorch", "threads", "idle-optimizer"
@@ -347,7 +369,7 @@ AnyEvent = (
 
 
 class Waiting(Struct, tag_field="kind", tag="waiting", omit_defaults=True):
-    """A rank is entering something that needs its peers. Sent first, as it may never come back."""
+    """A rank enters a call that needs its peers. This is sent beforehand, as the call may never return."""
 
     op: str  # "broadcast", "all_reduce", "barrier", ...
     purpose: Literal["wrap", "buffers", "gradients", "buckets", "join", "user"]
@@ -372,7 +394,7 @@ class Called(Struct, tag_field="kind", tag="called"):
 
 
 class Resumed(Struct, tag_field="kind", tag="resumed"):
-    """It came back."""
+    """The call in which a rank was waiting has returned."""
 
 
 class Source(Struct, tag_field="kind", tag="source"):

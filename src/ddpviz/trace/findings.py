@@ -22,10 +22,13 @@ Cause = Literal[
 Severity = Literal["error", "wrong", "note"]
 
 
-class Remedy(Struct, frozen=True):
+class Fix(Struct, frozen=True):
     id: str
-    advice: str  # what to do
+    advice: str = ""  # what to do
     cost: str = ""  # what else changes
+
+
+Remedy = Fix
 
 
 class Focus(Struct, frozen=True):
@@ -63,13 +66,13 @@ class Finding(Struct, kw_only=True):
     """One sentence."""
     explanation: str
     """A few lines of plain text. Those that are indented are source code."""
-    remedies: list[Remedy] = []
+    remedies: list[Fix] = []
     """The fixes on offer. Each has an `id`, `advice` and a `cost`."""
     focus: Focus | None = None
     """The events on which a picture opens."""
 
     def __str__(self) -> str:
-        remedies = [f"  - {remedy.advice} {remedy.cost}".rstrip() for remedy in self.remedies]
+        remedies = [f"  - {fix.advice} {fix.cost}".rstrip() for fix in self.remedies]
         heading = f"[{self.severity}] {self.cause}: {self.summary}"
         return "\n".join([heading, self.explanation, *(["What to do:", *remedies] if remedies else [])])
 
@@ -78,7 +81,7 @@ class Finding(Struct, kw_only=True):
 
 
 class Checked(Struct):
-    """What a run covered. A report vouches for nothing more."""
+    """What a run covered. A clean report says nothing about anything else."""
 
     models: list[str] = []  # those whose DDP wrapper took part in a forward
     steps: int = 0  # of the optimizer that took the most

@@ -23,7 +23,7 @@ def timed_out(error_type: str | None, error: str | None) -> bool:
 
 
 def settle(ranks: list[RankTrace], in_collective: Collection[int] = ()) -> tuple[Outcome, int | None]:
-    """The outcome and the rank to blame. An error that stands for a hang is marked as one."""
+    """Returns the outcome and the rank to blame. A rank whose collective timed out is marked as hung."""
     cut_off = [rank for rank in ranks if lost_its_peer(rank.error_type, rank.error)]
     failed = [rank for rank in ranks if rank.error is not None and rank not in cut_off]
     for rank in failed:

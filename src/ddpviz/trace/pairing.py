@@ -8,6 +8,7 @@ from math import prod
 from msgspec.structs import replace
 
 from ddpviz.trace.events import AllReduce, Collective, Sync, Waiting
+from ddpviz.trace.messages import is_lost_peer
 from ddpviz.trace.trace import RankTrace
 
 # Every rank must pass these the same shapes. Others, such as all_to_all, may be uneven on purpose.
@@ -19,7 +20,7 @@ JOIN_BLOCK = "entering join"
 
 @dataclass(eq=False)
 class Round:
-    """The calls that are meant to meet: one of each rank that takes part."""
+    """The calls that the backend pairs with each other: one from each rank that takes part."""
 
     calls: dict[int, Waiting]  # by rank
     absent: list[int]  # the ranks that never came to it
@@ -47,19 +48,19 @@ class Round:
 
 
 def identity(call: Waiting) -> tuple[object, ...]:
-    """Equal for calls that can meet. Ranks may well reach them from different lines."""
+    """Two calls match if this is equal, even where the ranks make them on different lines."""
     if call.op in (*SENDS, *RECEIVES):
         return ("point to point",)
     return call.op, call.purpose, call.module, call.peer
 
 
 def calls_of(rank: RankTrace) -> list[Waiting]:
-    """In the order in which the rank made them."""
+    """A rank's collective and point-to-point calls, in the order in which it made them."""
     return rank.calls or list(_calls_in_format_1(rank))
 
 
 def rounds(ranks: Sequence[RankTrace]) -> list[Round]:
-    """Every round that the trace still holds whole. Those of one channel are in order."""
+    """Every round from which no call has been dropped. The rounds of one channel are in order."""
     channels: dict[str, dict[int, dict[int, Waiting]]] = defaultdict(lambda: defaultdict(dict))
     for rank in ranks:
         for call in calls_of(rank):
@@ -79,10 +80,10 @@ def rounds(ranks: Sequence[RankTrace]) -> list[Round]:
     return found
 
 
-def first_mismatch(ranks: Sequence[RankTrace], everything: list[Round]) -> Round | None:
+def first_mismatch(ranks: Sequence[RankTrace], all_rounds: list[Round]) -> Round | None:
     """The first round in which the ranks made different calls, or one call with different sizes."""
     pending = {(rank.waiting.channel, rank.waiting.number) for rank in ranks if rank.waiting}
-    for found in everything:
+    for found in all_rounds:
         # Unequal shapes that hold as many bytes do get through.
         is_pending = (found.first.channel, found.first.number) in pending or not pending
         if not is_joining(found) and (found.has_unlike_calls or (found.unequal_shapes and is_pending)):
@@ -111,7 +112,7 @@ def unequal_buffers(ranks: Sequence[RankTrace]) -> Round | None:
 
 
 def deadlock(
-    ranks: Sequence[RankTrace], everything: list[Round], returns_early: bool = False
+    ranks: Sequence[RankTrace], all_rounds: list[Round], returns_early: bool = False
 ) -> dict[int, Round]:
     """The ranks that wait for one that can never come, each with the round that it waits in.
 
@@ -119,7 +120,7 @@ def deadlock(
     """
     blocked: dict[int, Round] = {}
     for rank in ranks:
-        unmet = [each for each in everything if each.absent and rank.rank in each.calls]
+        unmet = [each for each in all_rounds if each.absent and rank.rank in each.calls]
         if rank.waiting:
             place = rank.waiting.channel, rank.waiting.number
             waits_in = [
@@ -129,7 +130,7 @@ def deadlock(
             waits_in = []
         if waits_in := waits_in or (unmet if returns_early and not has_finished(rank) else []):
             blocked[rank.rank] = waits_in[0]
-    # Whoever waits only for ranks that are still at work may yet be let go.
+    # A rank is not stuck if it waits only for ranks that are still working.
     free = {rank.rank for rank in ranks if rank.rank not in blocked and not has_finished(rank)}
     while freed := {
         rank for rank, found in blocked.items() if rank not in free and free >= set(found.absent)
@@ -140,9 +141,9 @@ def deadlock(
 
 def is_stuck(ranks: Sequence[RankTrace]) -> bool:
     """Whether the calls show that the job could not have gone on."""
-    everything = rounds(ranks)
-    return any(each.has_unlike_calls for each in everything if not is_joining(each)) or bool(
-        deadlock(ranks, everything)
+    all_rounds = rounds(ranks)
+    return any(each.has_unlike_calls for each in all_rounds if not is_joining(each)) or bool(
+        deadlock(ranks, all_rounds)
     )
 
 
@@ -155,8 +156,14 @@ def has_finished(rank: RankTrace) -> bool:
     return rank.status in ("ok", "stopped")
 
 
+def stuck_in(rank: RankTrace) -> Waiting | None:
+    """The call in which a rank was still waiting when it hung, was ended, or lost its peer."""
+    is_stuck = rank.status in ("hang", "running") or (rank.status != "crash" and is_lost_peer(rank.error))
+    return rank.waiting if is_stuck else None
+
+
 def _calls_in_format_1(rank: RankTrace) -> Iterator[Waiting]:
-    """It kept no list of calls, and no groups. Its events give them, numbered afresh in each step."""
+    """Format 1 has no list of calls, so they are made from its events, and numbered within each step."""
     calls = []
     for event in rank.events:
         if isinstance(event, Sync):

@@ -19,7 +19,7 @@ class StackFrame(Struct, frozen=True):
 
 
 class Where(Struct, frozen=True, eq=False, omit_defaults=True):
-    """The innermost line of the user's own code. It is the same line however it was reached."""
+    """The innermost line of the user's own code. Two are equal if their lines are, whatever their stacks."""
 
     file: str
     line: int
@@ -36,7 +36,7 @@ class Where(Struct, frozen=True, eq=False, omit_defaults=True):
 
     @property
     def title(self) -> str:
-        """The file as a reader knows it: a kernel's temporary name for a cell means nothing."""
+        """The file's name, or "cell" for the temporary file in which a kernel keeps a cell."""
         return "cell" if _CELL.search(self.file) else PureWindowsPath(self.file).name.strip("<>")
 
     def __str__(self) -> str:
@@ -50,3 +50,8 @@ class TensorId(Struct, frozen=True, omit_defaults=True):
     role: Literal["parameter", "buffer", "activation", "input"]
     module: str | None = None  # which model: its class name, with " #2" for the second of a class
     serial: int = 0  # tells apart activations and inputs of one name
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether it belongs to a model, and so outlives a training step."""
+        return self.role in ("parameter", "buffer")

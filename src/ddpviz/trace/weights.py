@@ -19,7 +19,7 @@ class Parameter(Struct, omit_defaults=True):
 
 
 class Reading(Struct, tag_field="kind", tag="reading", omit_defaults=True):
-    """The parameters of one history at one moment."""
+    """The fingerprints of one history's parameters at one moment."""
 
     history: int
     steps: int  # finished since the latest `join()` block
@@ -30,7 +30,7 @@ class Reading(Struct, tag_field="kind", tag="reading", omit_defaults=True):
     projections: Values
     norms: Values
     where: Where | None = None  # of the step
-    index: int = 0  # of the event that was last then
+    index: int = 0  # of the latest event at that moment
     joins: int = 0  # `join()` blocks that had ended
     backwards: int = 0  # backward passes that DDP had averaged
     rates: list[float] = []  # the optimizer's learning rates
@@ -50,7 +50,7 @@ class History(Struct, tag_field="kind", tag="history", omit_defaults=True):
     optimizer: str  # empty where the user's own code updates them
     parameters: list[Parameter]
     readings: list[Reading] = []
-    steps: int = 0  # in all
+    steps: int = 0  # the number of steps, including those whose readings were not kept
     stride: int = 1  # between the steps that are kept, apart from the first few and the last
 
     def add(self, reading: Reading) -> None:

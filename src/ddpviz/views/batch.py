@@ -1,16 +1,15 @@
-"""Which batch? The samples that share a mean in a normalisation layer, and what becomes of its running mean."""
+"""The batch picture: which samples share a mean in a normalisation layer, and how its running mean moves."""
 
 from itertools import groupby
 from statistics import fmean
 
 from msgspec import Struct
 
-from ddpviz.trace import Finding, Trace
+from ddpviz.trace import Finding
 from ddpviz.trace import events as ev
-from ddpviz.views.scenes import OLD_TRACE, Absent, Narration, Scene, blamed_first
-from ddpviz.views.timeline.sentences import list_ranks
-from ddpviz.views.timeline.text import aligned
-from ddpviz.views.timeline.tracks import count
+from ddpviz.trace.parsed import ParsedTrace
+from ddpviz.trace.phrases import counted, named_ranks
+from ddpviz.views.scenes import OLD_TRACE, Absent, Narration, Scene, aligned, blamed_first
 
 MAX_RANKS = 8
 MAX_FORWARDS = 3  # side by side
@@ -27,7 +26,7 @@ class Strip(Struct):
 
 
 class Ring(Struct):
-    """Round the strips that share a mean. Rows and columns are the first and the last."""
+    """A ring round the strips that share a mean. `rows` and `columns` each give the first and the last."""
 
     rows: tuple[int, int]
     columns: tuple[int, int]
@@ -47,7 +46,7 @@ class Batches(Struct):
 
 class Point(Struct, array_like=True):
     at: int
-    forwards: int  # made before it
+    forwards: int  # the number of forwards before it
     value: float
     overwritten: bool = False
 
@@ -75,17 +74,17 @@ class Drawing(Struct, omit_defaults=True):
 Seen = ev.Normalised | ev.Sync
 
 
-def batch_scenes(trace: Trace, finding: Finding | None) -> list[Scene]:
-    modules = [each.module for rank in trace.ranks for each in rank.events if isinstance(each, ev.Normalised)]
+def batch_scenes(trace: ParsedTrace, finding: Finding | None) -> list[Scene]:
+    modules = [event.module for event in trace.events_of(ev.Normalised)]
     if modules:
         return [BatchScene(trace, module).scene() for module in blamed_first(modules, finding)]
-    saves = (each for rank in trace.ranks for each in rank.events if isinstance(each, ev.Save))
+    saves = trace.events_of(ev.Save)
     is_old = not any(rank.calls for rank in trace.ranks) and any("_norm" in save.op for save in saves)
     raise Absent(OLD_TRACE if is_old else "No normalisation layer, such as BatchNorm, was seen to run.")
 
 
 class BatchScene:
-    def __init__(self, trace: Trace, module: str) -> None:
+    def __init__(self, trace: ParsedTrace, module: str) -> None:
         self.story, self.module = Narration(trace), module
         ranks = trace.ranks[:MAX_RANKS]
         seen = [
@@ -112,7 +111,7 @@ class BatchScene:
                 moment = self.moments[key]
                 if forwards := {row: each for row, each in moment.items() if isinstance(each, ev.Normalised)}:
                     if batches is None or len(batches.columns) == MAX_FORWARDS:
-                        self.drawing.iterations.append(batches := Batches(len(self.story.steps), [], [], []))
+                        self.drawing.iterations.append(batches := Batches(len(self.story.frames), [], [], []))
                     self._forward(forwards, batches)
                 else:
                     self._broadcast({row: each for row, each in moment.items() if isinstance(each, ev.Sync)})
@@ -127,13 +126,15 @@ class BatchScene:
             "the other channels and layers",
             "the gradients' distance from one device's, which `ddpviz.compare` measures",
         ]
-        notes += [count(len(keys) - MAX_STEPS, "later step")] * (len(keys) > MAX_STEPS)
-        notes += [f"the ranks after the first {MAX_RANKS}"] * (len(self.story.trace.ranks) > MAX_RANKS)
+        if len(keys) > MAX_STEPS:
+            notes.append(counted(len(keys) - MAX_STEPS, "later step"))
+        if len(self.story.trace.ranks) > MAX_RANKS:
+            notes.append(f"the ranks after the first {MAX_RANKS}")
         label = f"{self.module}: {self.layer.layer}" if self.layer.layer else self.module
         return self.story.scene(label, drawing, as_text(drawing), notes, None)
 
     def _forward(self, seen: dict[int, ev.Normalised], batches: Batches) -> None:
-        at, column, first = len(self.story.steps), len(batches.columns), next(iter(seen.values()))
+        at, column, first = len(self.story.frames), len(batches.columns), next(iter(seen.values()))
         batches.columns.append(f"forward {first.call}")
         self.forwards += 1
         for row, each in seen.items():
@@ -148,25 +149,18 @@ class BatchScene:
         if first.over == "ranks":
             sizes = [each.size for each in seen.values()]
             means = [each.mean for each in seen.values() if each.mean is not None]
-            is_whole = len(means) == self.story.trace.world_size
-            mean = (
-                fmean([m * size for m, size in zip(means, sizes, strict=True)]) / fmean(sizes)
-                if is_whole
-                else None
-            )
-            batches.rings += [Ring((min(seen), max(seen)), place, at, mean, "mean")] if is_whole else []
+            if len(means) == self.story.trace.world_size:
+                shared = fmean([mean * size for mean, size in zip(means, sizes, strict=True)]) / fmean(sizes)
+                batches.rings.append(Ring((min(seen), max(seen)), place, at, shared, "mean"))
             text = f"{kind} takes one mean and one variance over the samples of all its ranks together."
         else:
             for row, each in seen.items():
                 mean = {"rank": each.mean, "running": next(iter(each.running), None)}.get(each.over)
                 if mean is not None or each.over == "sample":
-                    batches.rings.append(
-                        Ring(
-                            (row, row), place, at, mean, "running mean" if each.over == "running" else "mean"
-                        )
-                    )
+                    label = "running mean" if each.over == "running" else "mean"
+                    batches.rings.append(Ring((row, row), place, at, mean, label))
             text = {
-                "rank": f"{kind} takes a mean and a variance over each rank's own {count(first.size, 'sample')}.",
+                "rank": f"{kind} takes a mean and a variance over each rank's own {counted(first.size, 'sample')}.",
                 "sample": f"{kind} normalises each sample by itself, so the rest of the batch makes no difference.",
                 "running": f"{kind} is in eval mode. It uses its running mean, and not the mean of these samples.",
             }[first.over]
@@ -176,16 +170,17 @@ class BatchScene:
 
     def _broadcast(self, seen: dict[int, ev.Sync]) -> None:
         assert self.layer
-        name, at, changed = f"{self.layer.layer}.running_mean".lstrip("."), len(self.story.steps), []
+        name, at, changed = f"{self.layer.layer}.running_mean".lstrip("."), len(self.story.frames), []
         for row, each in seen.items():
             change = next((change for change in each.changes if change.tensor.name == name), None)
             if change and change.after and change.after[0] is not None and row in self.points:
                 is_new = change.before[:1] != change.after[:1]
                 self.points[row].append(Point(at, self.forwards, change.after[0], is_new))
-                changed += [self.drawing.ranks[row]] * is_new
+                if is_new:
+                    changed.append(self.drawing.ranks[row])
         if changed:
             first = next(iter(seen.values()))
-            text = f"Before forward {first.call}, DDP's buffer broadcast overwrites `{name}` on {list_ranks(changed)}"
+            text = f"Before forward {first.call}, DDP's buffer broadcast overwrites `{name}` on {named_ranks(changed)}"
             self.story.add("broadcast", f"{text} with rank 0's. What was learned there is lost.", first.where)
 
 
@@ -193,7 +188,7 @@ def as_text(drawing: Drawing) -> list[str]:
     batches, table = drawing.iterations[-1], [["normalised together", "", "channel 0"]]
     for ring in batches.rings:
         rows = slice(ring.rows[0], ring.rows[1] + 1)
-        who = " and ".join(drawing.rows[rows]) or list_ranks(drawing.ranks[rows])
+        who = " and ".join(drawing.rows[rows]) or named_ranks(drawing.ranks[rows])
         columns = " and ".join(batches.columns[ring.columns[0] : ring.columns[1] + 1])
         table.append(
             [who, columns, "each sample alone" if ring.mean is None else f"{ring.label} {ring.mean:.2f}"]

@@ -1,4 +1,4 @@
-"""The reducer's checklist: parameters in their buckets, ticked as their gradients arrive."""
+"""The reducer picture: a checklist of the parameters in their buckets, ticked as their gradients arrive."""
 
 from itertools import groupby
 from math import ceil
@@ -6,21 +6,18 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ddpviz.trace import Finding, RankTrace, Trace
+from ddpviz.trace import Finding
 from ddpviz.trace import events as ev
 from ddpviz.trace.messages import says
-from ddpviz.views.scenes import OLD_TRACE, Absent, Narration, Scene, blamed_first, rank_at_fault, some_names
-from ddpviz.views.timeline.sentences import first_sentence
-from ddpviz.views.timeline.text import wrapped
-from ddpviz.views.timeline.tracks import count
+from ddpviz.trace.parsed import ModelCall, ParsedRank, ParsedTrace
+from ddpviz.trace.phrases import backward_raises, counted, listed, nonzero_counts
+from ddpviz.views.scenes import OLD_TRACE, Absent, Narration, Scene, blamed_first, rank_at_fault, wrapped
 
 MAX_BUCKETS = 8
 MAX_FORWARDS = 3
-MAX_ARRIVALS = 8  # steps for one backward's gradients
+MAX_ARRIVALS = 8  # frames for one backward's gradients
 MAX_NAMED = 24  # with more parameters, only a few at fault are named
 MAX_NAMED_AT_FAULT = 4
-
-Pass = tuple[ev.BackwardEnd, ev.Reduction]
 
 
 class Tick(Struct, omit_defaults=True):
@@ -42,73 +39,54 @@ class Entry(Struct, omit_defaults=True):
 class Bucket(Struct, omit_defaults=True):
     number: int
     entries: list[Entry]
-    leaves: int | None = None  # the step at which its all-reduce starts
+    leaves: int | None = None  # the frame at which its all-reduce starts
     stays: str = ""  # why it never does
 
 
 class Drawing(Struct):
     buckets: list[Bucket]
-    end: int  # the last step
+    end: int  # the last frame
     ranks: list[int]
 
 
-def reducer_scenes(trace: Trace, finding: Finding | None) -> list[Scene]:
+def reducer_scenes(trace: ParsedTrace, finding: Finding | None) -> list[Scene]:
     rank = rank_at_fault(trace, finding)
-    ends = [event for event in rank.events if isinstance(event, ev.BackwardEnd)]
-    reached = [each.module for end in ends for each in end.reductions]
+    reached = [reduction.module for _, reduction in rank.reductions()]
     if not reached:
         raise Absent(f"No backward was seen to bring a gradient to a DDP wrapper on rank {rank.rank}.")
-    known = {event.module for event in rank.events if isinstance(event, ev.Buckets)}
+    known = {layout.module for layout in rank.events_of(ev.Buckets)}
     if not known.intersection(reached):
         raise Absent(
             "No call through the wrapper was seen, so DDP kept no checklist." if rank.calls else OLD_TRACE
         )
-    scenes = []
-    for module in blamed_first([each for each in reached if each in known], finding):
-        passes = [(end, each) for end in ends for each in end.reductions if each.module == module]
-        scenes.append(Checklist(trace, rank, _chosen(trace, rank, passes, finding)).scene())
-    return scenes
-
-
-def _chosen(trace: Trace, rank: RankTrace, passes: list[Pass], finding: Finding | None) -> list[Pass]:
-    """The backward at fault or the last, after any others that worked on the same checklist."""
-    module = passes[0][1].module
-    end = finding.focus.end if finding and finding.focus and finding.module == module else None
-    passes = [each for each in passes if end is None or each[0].index <= end] or passes
-    last, reduction = passes[-1]
-    cleared = [event.index for event in _forwards(rank, module) if event.index < last.index][-1:]
-    earlier = [each for each in passes[:-1] if cleared and each[0].index > cleared[0] and each[1].armed]
-    return [*(earlier if reduction.armed else []), passes[-1]]
-
-
-def _forwards(rank: RankTrace, module: str) -> list[ev.Forward]:
-    """Those that make the reducer expect gradients."""
-    calls = [event for event in rank.events if isinstance(event, ev.Forward) and event.module == module]
-    return [each for each in calls if each.through == "ddp" and each.grad_enabled and not each.no_sync]
+    modules = blamed_first([module for module in reached if module in known], finding)
+    return [Checklist(trace, rank, module, finding).scene() for module in modules]
 
 
 class Checklist:
-    def __init__(self, trace: Trace, rank: RankTrace, passes: list[Pass]) -> None:
-        self.trace, self.rank, self.passes = trace, rank, passes
+    """Builds the scene of the backward at fault, or else of the last one."""
+
+    def __init__(self, trace: ParsedTrace, rank: ParsedRank, module: str, finding: Finding | None) -> None:
+        self.trace, self.rank, self.module = trace, rank, module
         self.story = Narration(trace)
-        self.end, self.reduction = passes[-1]
-        self.module = self.reduction.module
-        layouts = [
-            each for each in rank.events if isinstance(each, ev.Buckets) and each.module == self.module
-        ]
+        backwards = [(backward.end, reduction) for backward, reduction in rank.reductions(module)]
+        fault = finding.focus.end if finding and finding.focus and finding.module == module else None
+        backwards = [pair for pair in backwards if fault is None or pair[0].index <= fault] or backwards
+        self.end, self.reduction = backwards[-1]
+        calls = (call for call in rank.calls_to(module) if call.prepares_all_reduce)
+        self.calls = [call for call in calls if call.forward.index < self.end.index]
+        # Every backward since the last of those calls worked on the same checklist, so each is shown.
+        began = self.calls[-1].forward.index if self.calls and self.reduction.armed else self.end.index
+        armed = [(end, reduction) for end, reduction in backwards[:-1] if reduction.armed]
+        self.before = [pair for pair in armed if pair[0].index < began]
+        self.shown = [*armed[len(self.before) :], backwards[-1]]
+        layouts = [layout for layout in rank.events_of(ev.Buckets) if layout.module == module]
         layout = ([each for each in layouts if each.index < self.end.index] or layouts[:1])[-1]
         self.buckets = [
             Bucket(number, [Entry(name, []) for name in names])
             for number, names in enumerate(layout.buckets, 1)
         ]
         self.entries = {entry.name: entry for bucket in self.buckets for entry in bucket.entries}
-        self.before = [
-            (event, each)
-            for event in rank.events
-            if isinstance(event, ev.BackwardEnd) and event.index < passes[0][0].index
-            for each in event.reductions
-            if each.module == self.module and each.armed
-        ]
         self.ready: set[str] = set()
         self.excused: list[str] = []
         self.twice: list[str] = []
@@ -116,15 +94,12 @@ class Checklist:
     def scene(self) -> Scene:
         if self.reduction.armed:
             since = self.before[-1][0].index if self.before else -1
-            forwards = [
-                each for each in _forwards(self.rank, self.module) if since < each.index < self.end.index
-            ]
-            for forward in forwards[-MAX_FORWARDS:]:
-                self._clear(forward)
+            for call in [call for call in self.calls if call.forward.index > since][-MAX_FORWARDS:]:
+                self._clear(call)
         else:
             text = "No call to the wrapper has prepared an all-reduce for this backward, so DDP keeps no checklist."
             self.story.add("forward", text, self.reduction.forward)
-        for end, reduction in self.passes:
+        for end, reduction in self.shown:
             self._deliver(end, reduction)
         fault = self._conclude()
         shown = sorted(self.buckets, key=lambda bucket: not any(entry.fault for entry in bucket.entries))
@@ -133,60 +108,57 @@ class Checklist:
             at_fault = [entry for entry in self.entries.values() if entry.fault][:MAX_NAMED_AT_FAULT]
             for entry in self.entries.values():
                 entry.named = any(entry is each for each in at_fault)
-        more = len(self.buckets) - len(shown)
-        drawing = Drawing(shown, len(self.story.steps) - 1, [rank.rank for rank in self.trace.ranks])
-        label, notes = f"{self.module} on rank {self.rank.rank}", [count(more, "more bucket")] * bool(more)
-        return self.story.scene(label, drawing, _as_text(shown), notes, fault)
+        drawing = Drawing(shown, len(self.story.frames) - 1, [rank.rank for rank in self.trace.ranks])
+        notes = nonzero_counts({"more bucket": len(self.buckets) - len(shown)})
+        return self.story.scene(
+            f"{self.module} on rank {self.rank.rank}", drawing, _as_text(shown), notes, fault
+        )
 
-    def _clear(self, forward: ev.Forward) -> None:
-        at = len(self.story.steps)
+    def _clear(self, call: ModelCall) -> None:
+        at, forward = len(self.story.frames), call.forward
         for name in self.excused:
             self.entries[name].ticks[-1].until = at
         verb = "starts a new checklist, in place of the last" if at else "starts a checklist"
         text = f"At the end of forward {forward.call}, DDP {verb}: it expects one gradient for each of "
-        text += f"{count(len(self.entries), 'parameter')}."
-        self.excused = [name for name in self._unused(forward) if name in self.entries]
+        text += f"{counted(len(self.entries), 'parameter')}."
+        self.excused = [name for name in self._unused(call) if name in self.entries]
         if self.excused and self.reduction.static_graph:
-            text += f" It ticks {some_names(self.excused)} itself, as the first step did not use them."
+            text += f" It ticks {_in_brief(self.excused)} itself, as the first step did not use them."
         elif self.excused:
-            text += f" This forward did not use {some_names(self.excused)}, so DDP will tick those itself."
+            text += f" This forward did not use {_in_brief(self.excused)}, so DDP will tick those itself."
         for name in self.excused:
             self.entries[name].ticks.append(Tick(at, "unused"))
         self.ready = set(self.excused)
         self.story.add(f"forward {forward.call}", text, forward.where)
 
-    def _unused(self, forward: ev.Forward) -> list[str]:
+    def _unused(self, call: ModelCall) -> list[str]:
         if self.reduction.static_graph:
             first = set(self.before[0][1].arrived) if self.before else self.entries.keys()
             return [name for name in self.entries if name not in first]
-        returns = (
-            each for each in self.rank.events if isinstance(each, ev.Returned) and each.module == self.module
-        )
-        returned = next((each for each in returns if each.index > forward.index), None)
-        return returned.unreached if returned and self.reduction.find_unused_parameters else []
+        return call.returned.unreached if call.returned and self.reduction.find_unused_parameters else []
 
     def _deliver(self, end: ev.BackwardEnd, reduction: ev.Reduction) -> None:
         arrived = [name for name in reduction.arrived if name in self.entries]
         if reduction.static_graph and not (end.error and reduction.repeated):
-            arrived = list(dict.fromkeys(reversed(arrived)))[
-                ::-1
-            ]  # a static graph may deliver one many times
+            # A static graph may deliver one gradient many times. Only the last time counts.
+            arrived = list(dict.fromkeys(reversed(arrived)))[::-1]
         layers = [list(names) for _, names in groupby(arrived, lambda name: name.rpartition(".")[0])]
         size = ceil(len(layers) / MAX_ARRIVALS) or 1
         for start in range(0, len(layers), size):
             self._tick([name for layer in layers[start : start + size] for name in layer], end)
 
     def _tick(self, names: list[str], end: ev.BackwardEnd) -> None:
-        at, again = len(self.story.steps), []
+        at, again = len(self.story.frames), []
         for name in names:
             is_again = self.reduction.armed and name in self.ready
-            again += [name] * is_again
+            if is_again:
+                again.append(name)
             self.entries[name].ticks.append(Tick(at, "again" if is_again else "gradient"))
             self.ready.add(name)
         self.twice += again
-        text = f"Backward delivers the gradient{'s' * (len(names) > 1)} of {some_names(names)}."
+        text = f"Backward delivers the gradient{'s' * (len(names) > 1)} of {_in_brief(names)}."
         if again:
-            text += f" But {some_names(again)} had been ticked already."
+            text += f" But {_in_brief(again)} had been ticked already."
         elif self.reduction.armed and not self.twice and (self.before or not self.reduction.static_graph):
             text += self._send_full_buckets(at)
         self.story.add("gradients", text, end.where, "bad" if again else "info")
@@ -205,7 +177,7 @@ class Checklist:
         return f" Bucket {sent[0]} is full, and leaves in an all-reduce." if sent else ""
 
     def _conclude(self) -> int | None:
-        end, reduction, at = self.end, self.reduction, len(self.story.steps)
+        end, reduction, at = self.end, self.reduction, len(self.story.frames)
         if reduction.complete:
             self._send_full_buckets(at)
         missing = [name for name in reduction.missing if name in self.entries and not end.error]
@@ -221,11 +193,9 @@ class Checklist:
             result = "DDP raises." if end.error else "Nothing raises, and the second one is never averaged."
             return self.story.add("ticked twice", f"{self._why_twice()} {result}", end.where, "bad")
         if end.error:
-            return self.story.add(
-                "error", f"Backward raises: “{first_sentence(end.error)}”", end.where, "bad"
-            )
+            return self.story.add("error", backward_raises(end.error), end.where, "bad")
         if missing:
-            text = f"Backward ends, and no gradient has come for {some_names(missing)}."
+            text = f"Backward ends, and no gradient has come for {_in_brief(missing)}."
             text += f"{_why_missing(reduction, missing[0])} A bucket that is not full never leaves."
             if says(self.rank.error, "unfinished-reduction", "graph-changed"):
                 text += " The next forward finds the checklist unfinished, and raises."
@@ -245,6 +215,10 @@ class Checklist:
             return f"`{name}` is ticked twice: two gradients came for it, and one forward allows only one."
         decider = "the first step" if self.reduction.static_graph else "the last forward"
         return f"`{name}` is ticked twice: by DDP, as {decider} did not use it, and then by its gradient."
+
+
+def _in_brief(names: list[str]) -> str:
+    return listed(names, most=1, quote="`")
 
 
 def _why_missing(reduction: ev.Reduction, name: str) -> str:
@@ -267,8 +241,9 @@ def _as_text(buckets: list[Bucket]) -> list[str]:
         for entry in bucket.entries:
             ticks = "".join(marks[tick.kind] for tick in entry.ticks if tick.until is None)
             fault = {"again": "  <- X ticked twice", "missing": "  <- X never came"}.get(entry.fault, "")
-            lines += [f"  [{ticks or ' '}] {entry.name}{fault}"] * entry.named
+            if entry.named:
+                lines.append(f"  [{ticks or ' '}] {entry.name}{fault}")
         if unnamed := [entry for entry in bucket.entries if not entry.named]:
             ticked = sum(any(t.until is None and t.kind != "missing" for t in each.ticks) for each in unnamed)
-            lines.append(wrapped(f"{count(len(unnamed), 'other parameter')}, {ticked} ticked", "  "))
+            lines.append(wrapped(f"{counted(len(unnamed), 'other parameter')}, {ticked} ticked", "  "))
     return lines

@@ -1,103 +1,163 @@
-"""What the pictures beside the timeline are made of: scenes, each a drawing and the steps through it."""
+"""The scene, which all six pictures are made of: a drawing, and the frames that step through it."""
 
+import textwrap
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from ddpviz.trace import Finding, RankTrace, Trace
-from ddpviz.trace.events import Conflict, Overwrite, Where
-from ddpviz.views.timeline.excerpts import excerpts
-from ddpviz.views.timeline.model import Excerpt, Tone
+from ddpviz.trace import Finding, Trace
+from ddpviz.trace.events import Harm, Where
+from ddpviz.trace.parsed import ParsedRank, ParsedTrace
 
 MAX_SCENES = 4
+EXCERPT_LINES = 7
+EXCERPT_WIDTH = 200
+WIDTH = 100  # of the text form
+MARKS = {"bad": "X", "warn": "!"}  # how the text form shows a tone
 OLD_TRACE = (
     "This trace was saved by an earlier ddpviz, which did not record what this picture needs. Run it again."
 )
 
-Harm = Literal["broken", "wrong"]
+Tone = Literal["good", "bad", "warn", "info"]
 
 
 class Absent(Exception):
-    """This run cannot give the picture. The message says why, to the reader."""
+    """This run cannot give the picture. The message tells the reader why."""
 
 
-class Step(Struct, omit_defaults=True):
+class Excerpt(Struct, frozen=True):
+    """A few lines of the user's source, from line number `first`."""
+
+    title: str
+    first: int
+    lines: list[str]
+
+
+class Frame(Struct, omit_defaults=True):
+    """One stop of the player: a sentence, and the line of the user's code that it is about."""
+
     label: str
     sentence: str  # `backticks` mark code
     tone: Tone
     excerpt: Excerpt | None = None
     line: int | None = None
 
+    @property
+    def code(self) -> str:
+        excerpt = self.excerpt
+        return excerpt.lines[self.line - excerpt.first].strip() if excerpt and self.line else ""
+
 
 class Saved(Struct, omit_defaults=True):
-    """Autograd's hold on a tensor."""
+    """The tag that a drawing puts on a tensor that autograd has saved."""
 
     version: int
-    hit: int | None = None  # the step of the write that overwrote it
+    hit: int | None = None  # the frame of the write that overwrote it
     fate: Harm | None = None
 
 
-class Scene(Struct):
-    """One model, rank or group in a picture. The player takes it as it takes a timeline's track."""
+class Scene(Struct, omit_defaults=True):
+    """What a picture shows of one tensor, model or backward."""
 
     label: str
-    drawing: Any  # its parts name the step at which they appear
-    text: str  # the whole drawing in plain text
-    frames: list[Step]
-    start: int
-    target: int
+    drawing: Any  # each picture has its own type, whose parts name the frame at which they appear
+    frames: list[Frame]
+    start: int  # the frame that "play" starts from
+    target: int | None  # the frame that matters most
     target_name: str
     notes: list[str]  # what is left out
-    shows_cause: bool
+    text: str = ""  # the drawing in plain text; the timeline's is made only when it is printed
+    role: str = ""  # of the tensor that a timeline follows
+    shows_cause: bool = False
+
+    @property
+    def bars(self) -> Any:
+        return self.drawing.bars
 
 
 @dataclass
 class Narration:
-    """Collects a scene's steps."""
+    """Collects a scene's frames."""
 
     trace: Trace
-    steps: list[Step] = field(default_factory=list)
+    frames: list[Frame] = field(default_factory=list)
     places: list[Where | None] = field(default_factory=list)
 
     def add(self, label: str, sentence: str, where: Where | None, tone: Tone = "info") -> int:
-        """Returns the step's number."""
-        self.steps.append(Step(label, sentence, tone))
+        """Returns the new frame's number."""
+        self.frames.append(Frame(label, sentence, tone))
         self.places.append(where)
-        return len(self.steps) - 1
+        return len(self.frames) - 1
 
     def scene(self, label: str, drawing: Any, text: list[str], notes: list[str], fault: int | None) -> Scene:
-        """It opens on the step `fault`, or with none on the last, where the whole drawing shows."""
-        for step, place, excerpt in zip(
-            self.steps, self.places, excerpts(self.trace, self.places), strict=True
-        ):
-            step.excerpt, step.line = excerpt, place.line if place and excerpt else None
-        target, name = (len(self.steps) - 1, "the end") if fault is None else (fault, "the fault")
-        return Scene(label, drawing, "\n".join(text), self.steps, 0, target, name, notes, fault is not None)
+        """The scene opens on the frame `fault`. With no fault it opens on the last frame."""
+        target, name = (len(self.frames) - 1, "the end") if fault is None else (fault, "the fault")
+        frames, shows_cause = self.with_excerpts(), fault is not None
+        return Scene(label, drawing, frames, 0, target, name, notes, "\n".join(text), shows_cause=shows_cause)
+
+    def with_excerpts(self) -> list[Frame]:
+        """Gives each frame its source. Frames share an excerpt where they can, so that only the marker moves."""
+        by_line: dict[Where, Excerpt] = {}
+        for at, (frame, place) in enumerate(zip(self.frames, self.places, strict=True)):
+            if place is None or not self.trace.code(place):
+                continue
+            if place not in by_line:
+                coming = [other.line for other in self.places[at:] if other and other.file == place.file]
+                excerpt = _excerpt(self.trace.sources[place.file], place, coming)
+                for offset in range(len(excerpt.lines)):
+                    by_line[Where(place.file, excerpt.first + offset)] = excerpt
+            frame.excerpt, frame.line = by_line[place], place.line
+        return self.frames
 
 
-def rank_at_fault(trace: Trace, finding: Finding | None) -> RankTrace:
-    number = finding.focus.rank if finding and finding.focus else trace.first_failed
-    return next((rank for rank in trace.ranks if rank.rank == number), trace.ranks[0])
+def _excerpt(source: str, place: Where, coming: list[int]) -> Excerpt:
+    """Cuts out the lines round `place`, so that they hold as many of the `coming` lines as fit."""
+    lines = source.rstrip().split("\n")
+    height, low, high = EXCERPT_LINES, place.line, place.line
+    for line in coming:
+        if max(high, line) - min(low, line) < height:
+            low, high = min(low, line), max(high, line)
+    first = max(1, min(low - (height - (high - low + 1)) // 2, len(lines) - height + 1))
+    text = "\n".join(
+        line.rstrip().expandtabs(4)[:EXCERPT_WIDTH] for line in lines[first - 1 : first - 1 + height]
+    )
+    return Excerpt(place.title, first, textwrap.dedent(text).split("\n"))
+
+
+def rank_at_fault(trace: ParsedTrace, finding: Finding | None) -> ParsedRank:
+    return (
+        trace.rank(finding.focus.rank if finding and finding.focus else trace.first_failed) or trace.ranks[0]
+    )
 
 
 def blamed_first(modules: list[str], finding: Finding | None) -> list[str]:
-    """The models that get a scene."""
+    """Chooses the models that get a scene. The one that the finding names comes first."""
     blamed = finding.module if finding else None
     return sorted(dict.fromkeys(modules), key=lambda module: module != blamed)[:MAX_SCENES]
 
 
-def harm(conflict: Conflict) -> Harm | None:
-    return "broken" if conflict.fate != "used" else "wrong" if conflict.changes_gradient else None
+def scene_as_text(scene: Scene, question: str) -> str:
+    heading = f"{question} ({scene.label})" if scene.label else question
+    sentences = [
+        wrapped(frame.sentence, f"{MARKS.get(frame.tone, ' ')} {number:2}  ")
+        for number, frame in enumerate(scene.frames, 1)
+    ]
+    left_out = wrapped(f"Not shown: {'; '.join(scene.notes)}.") if scene.notes else ""
+    return "\n\n".join(filter(None, [heading, scene.text, "\n".join(sentences), left_out]))
 
 
-def decisive_write(conflict: Conflict) -> Overwrite | None:
-    """The first write to bump the saved tensor, or else the first to change it."""
-    return max(conflict.writes, key=lambda write: (write.bumped, write.bumped or write.changed), default=None)
+def wrapped(text: str, lead: str = "") -> str:
+    return textwrap.fill(
+        text,
+        WIDTH,
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
-def some_names(names: list[str], shown: int = 2) -> str:
-    quoted = [f"`{name}`" for name in names]
-    if len(quoted) > shown:
-        return f"{', '.join(quoted[: shown - 1])} and {len(quoted) - shown + 1} more"
-    return " and ".join(quoted)
+def aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]

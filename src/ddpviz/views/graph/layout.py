@@ -19,7 +19,7 @@ class Operation:
 
     node: GraphNode
     order: int
-    stretch: int = 0  # shared by neighbours in one forward, or outside any
+    stretch: int = 0  # consecutive operations of one forward, or outside any forward, share this number
     parents: list["Operation"] = field(default_factory=list)
 
 
@@ -38,7 +38,7 @@ class Group:
 
 
 def operations_of(nodes: list[GraphNode], saves: dict[int, Save]) -> list[Operation]:
-    """Oldest first, without the nodes that no operation made and that hold nothing, such as a parameter's."""
+    """Lists the operations, oldest first. It skips a node that has no operation and saves nothing."""
     operations: list[Operation] = []
     stands_for: dict[int, list[Operation]] = {}
     for at, node in enumerate(nodes):
@@ -70,7 +70,7 @@ def _number_stretches(operations: list[Operation], saves: dict[int, Save]) -> No
 
 
 def arrange(operations: list[Operation], holders: list[Operation], kept: list[Operation]) -> list[Group]:
-    """The fullest folding that fits. `holders` hold the tensor, oldest first; they and `kept` stay unfolded."""
+    """Folds as few operations as will fit. `holders`, which saved the tensor, and `kept` are never folded."""
     needed = {operations[-1], *holders, *kept}
     beside = {
         other
@@ -109,7 +109,7 @@ def _fold(operations: list[Operation], unfolded: set[Operation], apart: set[int]
         parents.pop(group, None)
         further = {earlier for parent in parents for earlier in before[parent]}
         before[group] = further | set(parents)
-        # A skip connection that a longer path repeats would only cross the boxes between its ends.
+        # An edge is left out if a longer path joins the same boxes, as it would cross the boxes between them.
         group.parents = [parent for parent in parents if parent not in further]
     return groups
 

@@ -1,40 +1,51 @@
-"""The graph grows in forward, a write reaches the tensor that it holds, and backward walks into that."""
+"""The graph picture: forward builds the graph, a write changes a saved tensor, and backward reaches it."""
 
 from itertools import groupby
 
-from ddpviz.trace import Finding, RankTrace, Trace
+from ddpviz.trace import Finding
 from ddpviz.trace import events as ev
-from ddpviz.views.graph.drawing import Drawing, Node, Outline, Reading, Tensor, Write, as_text
-from ddpviz.views.graph.layout import MIDDLE, Group, Operation, arrange, operations_of, tensor_depths
-from ddpviz.views.graph.passes import Pass, passes
-from ddpviz.views.graph.sentences import place_of, tell_check, tell_write, writer_of
-from ddpviz.views.scenes import (
-    MAX_SCENES,
-    OLD_TRACE,
-    Absent,
-    Narration,
-    Saved,
-    Scene,
-    decisive_write,
-    harm,
-    rank_at_fault,
+from ddpviz.trace.parsed import BackwardPass, ParsedRank, ParsedTrace
+from ddpviz.trace.phrases import backward_raises, capitalised, counted, named_tensor
+from ddpviz.views.graph.drawing import (
+    Drawing,
+    Node,
+    Outline,
+    TensorBox,
+    Version,
+    WriteBox,
+    as_text,
+    place_of,
+    tell_check,
+    tell_write,
+    writer_of,
 )
-from ddpviz.views.timeline.model import Tone
-from ddpviz.views.timeline.sentences import capital, first_sentence, name_of
-from ddpviz.views.timeline.tracks import count
+from ddpviz.views.graph.layout import MIDDLE, Group, Operation, arrange, operations_of, tensor_depths
+from ddpviz.views.scenes import MAX_SCENES, OLD_TRACE, Absent, Narration, Saved, Scene, Tone, rank_at_fault
 
 MAX_HELD = 2  # other saved tensors named on a node
 
 
-def graph_scenes(trace: Trace, finding: Finding | None) -> list[Scene]:
+def graph_scenes(trace: ParsedTrace, finding: Finding | None) -> list[Scene]:
     rank = rank_at_fault(trace, finding)
-    found = [
-        (each, operations_of(each.graph.nodes, each.saves)) for each in passes(rank, finding)[:MAX_SCENES]
+    focus = finding.focus.save if finding and finding.focus else None
+
+    def order(backward: BackwardPass) -> tuple[bool, bool]:
+        is_faulty = backward.end.error or any(conflict.harm for conflict in backward.conflicts)
+        return all(conflict.save.index != focus for conflict in backward.conflicts), not is_faulty
+
+    # There is one scene for each line that calls backward, and the one at fault comes first.
+    by_line: dict[ev.Where | None, tuple[BackwardPass, ev.Graph]] = {}
+    for backward in sorted(rank.backwards, key=order):
+        if backward.graph and backward.graph.nodes:
+            by_line.setdefault(backward.end.where, (backward, backward.graph))
+    scenes = [
+        GraphScene(trace, rank, backward, graph, operations, focus).scene()
+        for backward, graph in list(by_line.values())[:MAX_SCENES]
+        if (operations := operations_of(graph.nodes, rank.saves))
     ]
-    scenes = [GraphScene(trace, rank, each, steps, finding).scene() for each, steps in found if steps]
     if scenes:
         return scenes
-    if not any(isinstance(event, ev.BackwardEnd) for event in rank.events):
+    if not rank.backwards:
         raise Absent(f"No backward came to an end on rank {rank.rank}, so no graph was recorded.")
     raise Absent("No graph was kept for this run." if rank.calls or rank.dropped else OLD_TRACE)
 
@@ -42,17 +53,19 @@ def graph_scenes(trace: Trace, finding: Finding | None) -> list[Scene]:
 class GraphScene:
     def __init__(
         self,
-        trace: Trace,
-        rank: RankTrace,
-        backward: Pass,
+        trace: ParsedTrace,
+        rank: ParsedRank,
+        backward: BackwardPass,
+        graph: ev.Graph,
         operations: list[Operation],
-        finding: Finding | None,
+        focus: int | None,
     ) -> None:
-        self.rank, self.backward, self.operations = rank, backward, operations
+        self.rank, self.end, self.graph, self.operations = rank, backward.end, graph, operations
+        self.conflicts = {conflict.save.index: conflict for conflict in backward.conflicts}
         self.story = Narration(trace)
-        self.save = save = backward.followed(finding)
-        self.conflict = backward.conflicts.get(save.index) if save else None
-        self.write = decisive_write(self.conflict) if self.conflict else None
+        self.save = save = self._followed(focus)
+        self.conflict = self.conflicts.get(save.index) if save else None
+        self.write = self.conflict.decisive_write if self.conflict else None
         self.several_models = len({each.node.module for each in operations} - {None}) > 1
         self.holds = self._holders()
         self.holder = next((each for each, held in self.holds.items() if held is save), None)
@@ -64,35 +77,43 @@ class GraphScene:
     def scene(self) -> Scene:
         if self.save:
             depth, _ = tensor_depths(self.groups, list(self.holds))
-            self.drawing.tensor = Tensor(MIDDLE, depth, self.save.tensor.name, self.save.tensor.role, [])
+            self.drawing.tensor = TensorBox(MIDDLE, depth, self.save.tensor.name, self.save.tensor.role, [])
         self._grow()
         fault = self._walk_back()
-        left_out = self.backward.graph.left_out
+        left_out = self.graph.left_out
         notes = ["the nodes that add into each parameter's gradient"]
         notes += [f"the {left_out} oldest nodes"] if left_out else []
-        held = {at for node in self.backward.graph.nodes for at in node.saves}
-        if any(harm(each) and at not in held for at, each in self.backward.conflicts.items()):
+        held = {at for node in self.graph.nodes for at in node.saves}
+        if any(each.harm and at not in held for at, each in self.conflicts.items()):
             notes.append(
                 "the node at fault, which is outside this graph, as those of a checkpointed block are"
             )
-        where = self.backward.end.where
+        where = self.end.where
         label = f"backward{f' at line {where.line}' if where else ''} on rank {self.rank.rank}"
         scene = self.story.scene(label, self.drawing, as_text(self.drawing), notes, fault)
         scene.shows_cause = any(node.tone in ("bad", "warn") for node in self.drawing.nodes)
         return scene
 
+    def _followed(self, focus: int | None) -> ev.Save | None:
+        """Chooses the save that backward stopped at or misread. With no fault it prefers the last buffer."""
+
+        def interest(save: ev.Save) -> tuple[int, ...]:
+            conflict = self.conflicts.get(save.index)
+            fate = (conflict.fate == "raised", bool(conflict.harm)) if conflict else (False, False)
+            role = ["input", "activation", "parameter", "buffer"].index(save.tensor.role)
+            return *fate, save.index == focus, conflict is not None, role, -(save.call or 0), save.index
+
+        held = (save for operation in self.operations for save in self._saves(operation))
+        return max(held, key=interest, default=None)
+
     def _saves(self, operation: Operation) -> list[ev.Save]:
-        return [self.backward.saves[at] for at in operation.node.saves if at in self.backward.saves]
+        return [self.rank.saves[at] for at in operation.node.saves if at in self.rank.saves]
 
     def _holders(self) -> dict[Operation, ev.Save]:
         """The node that holds the followed save, and the next in another forward to hold that tensor."""
         save = self.save
-        held = [
-            (each, own)
-            for each in self.operations
-            for own in self._saves(each)
-            if save and own.tensor == save.tensor
-        ]
+        saves = ((each, own) for each in self.operations for own in self._saves(each))
+        held = [(each, own) for each, own in saves if save and own.tensor == save.tensor]
         first = [pair for pair in held if pair[1] is save][:1]
         others = [pair for pair in held if first and pair[0].stretch != first[0][0].stretch]
         second = sorted(others, key=lambda pair: (pair[0].order < first[0][0].order, pair[0].order))[:1]
@@ -110,21 +131,18 @@ class GraphScene:
         """The call that made the group's first node."""
         node = group.operations[0].node
         saves = (at for each in self.operations if each.stretch == group.stretch for at in each.node.saves)
-        before = next(saves, self.backward.graph.index)
-        calls = (each for each in reversed(self.rank.events) if isinstance(each, ev.Forward))
-        key = node.module, node.call
-        return next((each for each in calls if each.index < before and (each.module, each.call) == key), None)
+        before = next(saves, self.graph.index)
+        return self.rank.forward_before(before, node.module, node.call)
 
     def _node(self, group: Group) -> Node:
         first, last = group.operations[0], group.operations[-1]
         parents = [self.groups.index(parent) for parent in group.parents]
-        result = Node(
-            group.lane, group.depth, first.node.op or first.node.name, "", parents, first is not last, []
-        )
+        title = first.node.op or first.node.name
+        result = Node(group.lane, group.depth, title, "", parents, folded=first is not last, holds=[])
         if result.folded:
             forwards = {each.stretch: each.node for each in group.operations if each.node.module}
             layers = [each.node.layer for each in group.operations if each.node.layer]
-            result.title = count(len(group.operations), "operation")
+            result.title = counted(len(group.operations), "operation")
             if len(forwards) > 1:
                 result.detail = f"in {len(forwards)} forwards"
             elif forwards and not self._is_outlined(group):
@@ -133,7 +151,7 @@ class GraphScene:
                 result.detail = " to ".join(dict.fromkeys([_layer(layers[0]), _layer(layers[-1])]))
             return result
         node = first.node
-        result.detail = _layer(node.layer) if node.layer else place_of(node.where, self.backward.end.where)
+        result.detail = _layer(node.layer) if node.layer else place_of(node.where, self.end.where)
         if node.module and not self._is_outlined(group):
             result.detail = self._forward_name(node)
         if first is self.operations[-1]:
@@ -141,19 +159,16 @@ class GraphScene:
         if save := self.holds.get(first):
             result.saved = Saved(save.version)
         else:
-            held = list(
-                dict.fromkeys(f"{_short(save.tensor)} v{save.version}" for save in self._saves(first))
-            )
-            result.holds = (
-                held if len(held) <= MAX_HELD else [*held[: MAX_HELD - 1], f"{len(held) - MAX_HELD + 1} more"]
-            )
+            saves = self._saves(first)
+            result.holds = list(dict.fromkeys(f"{_short(save.tensor)} v{save.version}" for save in saves))
+            if len(result.holds) > MAX_HELD:
+                result.holds[MAX_HELD - 1 :] = [f"{len(result.holds) - MAX_HELD + 1} more"]
         return result
 
     def _is_outlined(self, group: Group) -> bool:
         stretches = {each.stretch for each in group.operations}
-        return bool(group.operations[0].node.module) and any(
-            {each.stretch} == stretches for each in self.holds
-        )
+        holds_tensor = any({each.stretch} == stretches for each in self.holds)
+        return holds_tensor and bool(group.operations[0].node.module)
 
     def _outlines(self) -> list[Outline]:
         outlines = []
@@ -190,18 +205,18 @@ class GraphScene:
         node, forward = operations[0].node, self._forward(groups[0])
         is_one_forward = node.module and operations[-1].stretch == operations[0].stretch
         who = self._forward_name(node) if is_one_forward else "your code"
-        text = f"{capital(who)} adds {count(len(operations), 'operation')} to the graph."
+        text = f"{capitalised(who)} adds {counted(len(operations), 'operation')} to the graph."
         where = forward.where if forward and is_one_forward else operations[-1].node.where
-        at = len(self.story.steps)
+        at = len(self.story.frames)
         for each in operations:
             if (save := self.holds.get(each)) and self.drawing.tensor:
                 text += (
-                    f" `{save.op}` will need {name_of(save.tensor)} in backward. Its node keeps the tensor "
+                    f" `{save.op}` will need {named_tensor(save.tensor)} in backward. Its node keeps the tensor "
                     f"itself, not a copy, and notes its version: {save.version}."
                 )
                 readings = self.drawing.tensor.readings
                 if not readings or readings[-1].version != save.version:
-                    readings.append(Reading(at, save.version))
+                    readings.append(Version(at, save.version))
         if operations[-1] is self.operations[-1]:
             text += " Backward will start from the last one."
         self.story.add(who, text, where)
@@ -210,28 +225,26 @@ class GraphScene:
 
     def _tell_write(self, write: ev.Overwrite) -> None:
         assert self.save and self.conflict and self.drawing.tensor
-        fate, text = harm(self.conflict), tell_write(self.conflict, write)
+        fate, text = self.conflict.harm, tell_write(self.conflict, write)
         tone: Tone = "bad" if fate == "broken" else "warn" if fate else "info"
         at = self.story.add("the write", text, write.where, tone)
-        place = place_of(write.where, self.backward.end.where)
+        place = place_of(write.where, self.end.where)
         detail = f"before forward {write.call}, {place}".strip(", ") if write.call else place
         _, depth = tensor_depths(self.groups, list(self.holds))
-        self.drawing.write = Write(depth, at, writer_of(write)[0], detail, fate or "harmless")
-        self.drawing.tensor.readings.append(Reading(at, write.version, write.bumped, write.changed))
+        self.drawing.write = WriteBox(depth, at, writer_of(write)[0], detail, fate or "harmless")
+        self.drawing.tensor.readings.append(Version(at, write.version, write.bumped, write.changed))
         for group, node in self.nodes.items():
             save = self.holds.get(group.operations[0])
-            conflict = self.backward.conflicts.get(save.index) if save else None
-            if node.saved and conflict and harm(conflict) and conflict.save.index < write.index:
-                node.saved.hit, node.saved.fate = at, harm(conflict)
+            conflict = self.conflicts.get(save.index) if save else None
+            if node.saved and conflict and conflict.harm and conflict.save.index < write.index:
+                node.saved.hit, node.saved.fate = at, conflict.harm
 
     def _walk_back(self) -> int | None:
-        """Backward takes the newest node first. Returns the step at fault."""
-        end, fault = self.backward.end, None
+        """Backward takes the newest node first. Returns the frame at fault."""
+        end, fault = self.end, None
         stops_here = self.conflict is not None and self.conflict.fate == "raised"
         if end.error and not stops_here:
-            return self.story.add(
-                "backward", f"Backward raises: “{first_sentence(end.error)}”", end.where, "bad"
-            )
+            return self.story.add("backward", backward_raises(end.error), end.where, "bad")
         waiting: list[Node] = []
         for group in reversed(self.groups):
             waiting.append(node := self.nodes[group])
@@ -241,7 +254,7 @@ class GraphScene:
             if save:
                 recorded = group.operations[0].node
                 whose = f" of {self._forward_name(recorded)}" if recorded.module else ""
-                text, node.check, tone = tell_check(save, self.backward.conflicts.get(save.index), whose)
+                text, node.check, tone = tell_check(save, self.conflicts.get(save.index), whose)
                 node.tone = tone
             else:
                 text, tone = "Backward walks on to the start of the graph.", "info"
@@ -254,7 +267,7 @@ class GraphScene:
             if save is self.save and self.conflict and self.drawing.tensor:
                 last = self.drawing.tensor.readings[-1]
                 bumped = self.conflict.version != self.conflict.save.version
-                self.drawing.tensor.readings.append(Reading(at, self.conflict.version, bumped, last.changed))
+                self.drawing.tensor.readings.append(Version(at, self.conflict.version, bumped, last.changed))
                 if stops_here:
                     break
         return fault
@@ -265,4 +278,4 @@ def _layer(name: str) -> str:
 
 
 def _short(tensor: ev.TensorId) -> str:
-    return tensor.name.rpartition(".")[2] if tensor.role in ("parameter", "buffer") else tensor.role
+    return tensor.name.rpartition(".")[2] if tensor.is_lasting else tensor.role

@@ -12,11 +12,12 @@ except ImportError as error:
     raise ImportError("Plotting a run needs matplotlib: pip install matplotlib") from error
 
 from ddpviz.trace import Diagnosis, Trace
-from ddpviz.views.timeline.build import build_timeline, printable
-from ddpviz.views.timeline.model import Bar, Cell, Frame, Track
-from ddpviz.views.timeline.tracks import count
+from ddpviz.trace.phrases import nonzero_counts, printable
+from ddpviz.views.scenes import Scene
+from ddpviz.views.timeline.build import build_timeline
+from ddpviz.views.timeline.model import Bar, Cell, Lanes, frames_that_fit
 
-MAX_STEPS = 10
+MAX_FRAMES = 10
 MAX_RANKS = 4
 
 _INK, _MUTED, _RULE, _EDIT = "#1a2130", "#566072", "#d7dce4", "#7a2fb5"
@@ -55,38 +56,28 @@ def plot(trace: Trace, diagnosis: Diagnosis, tensor: str | None = None) -> Figur
     if not timeline.tracks:
         raise ValueError(f"There is nothing to plot. {timeline.notes[0]}")
     track = timeline.tracks[0]
-    shown = track.highlight(MAX_STEPS)
+    shown = frames_that_fit(track, MAX_FRAMES)
     figure = SlideFigure(figsize=(12.8, 7.2), dpi=100, facecolor="white")
     page = figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[])
-    title = f"{timeline.headline}: following {track.label}"
-    _write(
-        page, 0.04, 0.935, textwrap.shorten(title, 72), 21, _TONES[timeline.tone][0], ha="left", weight="bold"
-    )
+    title = textwrap.shorten(f"{timeline.headline}: following {track.label}", 72)
+    _write(page, 0.04, 0.935, title, 21, _TONES[timeline.tone][0], ha="left", weight="bold")
     key = track.frames[shown[-1] if track.target is None else track.target]
     sentence = textwrap.fill(key.sentence.replace("`", ""), 100, max_lines=3)
     _write(page, 0.04, 0.885, sentence, 15, ha="left", va="top", linespacing=1.35)
-    lanes = _choose_lanes(track, len(timeline.ranks))
-    left_out = {"step": len(track.frames) - len(shown), "rank": len(timeline.ranks) - len(lanes)}
-    hidden = " and ".join(count(number, f"other {noun}") for noun, number in left_out.items() if number)
+    lanes = _choose_lanes(track.drawing.bars, len(timeline.ranks))
+    left_out = {"other step": len(track.frames) - len(shown), "other rank": len(timeline.ranks) - len(lanes)}
+    hidden = " and ".join(nonzero_counts(left_out))
     _write(page, 0.04, 0.07, _LEGEND, 12, _MUTED, ha="left")
-    _write(
-        page,
-        0.04,
-        0.033,
-        timeline.setup + (f" Not drawn: {hidden}." if hidden else ""),
-        11,
-        _MUTED,
-        ha="left",
-    )
-    _Lanes(
-        figure.add_axes((0.04, 0.1, 0.92, 0.64)), track, {n: timeline.ranks[n] for n in lanes}, shown
-    ).draw()
+    footer = timeline.setup + (f" Not drawn: {hidden}." if hidden else "")
+    _write(page, 0.04, 0.033, footer, 11, _MUTED, ha="left")
+    axes = figure.add_axes((0.04, 0.1, 0.92, 0.64))
+    _Painter(axes, track, {lane: timeline.ranks[lane] for lane in lanes}, shown).draw()
     return figure
 
 
-def _choose_lanes(track: Track, lanes: int) -> list[int]:
-    """As many as can be read from the back of a room: the first, one where it went wrong, then the next."""
-    overwritten = [bar.lane for bar in track.bars if bar.fate in ("broken", "wrong")]
+def _choose_lanes(bars: list[Bar], lanes: int) -> list[int]:
+    """A slide has room for few lanes. It shows the first, one where the fault happened, and then the next."""
+    overwritten = [bar.lane for bar in bars if bar.fate in ("broken", "wrong")]
     return sorted(list(dict.fromkeys([0, *overwritten[:1], *range(lanes)]))[:MAX_RANKS])
 
 
@@ -95,16 +86,14 @@ def _write(axes: Axes, x: float, y: float, text: str, size: float, color: str = 
     axes.text(x, y, printable(text), fontsize=size, color=color, parse_math=False, **style)
 
 
-class _Lanes:
-    """x counts frames. y counts rows of text downwards: a counter, a value, then the bars."""
+class _Painter:
+    """Draws the lanes. x counts frames, and y counts rows of text downwards: a counter, a value, the bars."""
 
-    def __init__(self, axes: Axes, track: Track, ranks: dict[int, int], shown: range) -> None:
+    def __init__(self, axes: Axes, track: Scene, ranks: dict[int, int], shown: range) -> None:
         self.axes, self.track, self.ranks, self.shown = axes, track, ranks, shown
-        self.bars = [
-            bar
-            for bar in track.bars
-            if bar.lane in ranks and bar.start < shown.stop and bar.end >= shown.start
-        ]
+        self.lanes: Lanes = track.drawing
+        bars = (bar for bar in self.lanes.bars if bar.lane in ranks)
+        self.bars = [bar for bar in bars if bar.start < shown.stop and bar.end >= shown.start]
         pitch = 2.3 + 0.85 * max((bar.row + 1 for bar in self.bars), default=0)
         self.tops = {lane: place * pitch for place, lane in enumerate(ranks)}
         self.bottom = pitch * len(ranks) - 0.7
@@ -121,30 +110,31 @@ class _Lanes:
             self.axes.plot([left, right], [y, y], color=_RULE, linewidth=2, zorder=1)
             _write(self.axes, self.axes.get_xlim()[0], y, f"rank {rank}", self.size, ha="left", weight="bold")
         for at in self.shown:
-            self._column(at, self.track.frames[at])
+            self._column(at)
         for bar in self.bars:
             self._bar(bar)
 
-    def _column(self, at: int, frame: Frame) -> None:
+    def _column(self, at: int) -> None:
+        frame, column = self.track.frames[at], self.lanes.columns[at]
         strong, soft = _TONES[frame.tone]
         if at == self.track.target:
             box = Rectangle((at - 0.49, -2.4), 0.98, self.bottom + 2.4, facecolor=f"{soft}80", zorder=0)
             self.axes.add_patch(box).set(edgecolor=strong, linewidth=1.5)
         color = strong if frame.tone in ("bad", "warn") else _INK
         _write(self.axes, at, -1.8, _clip(frame.label, 11), self.heading_size, color, weight="bold")
-        _write(self.axes, at, -1.1, _clip(frame.detail, 14), self.heading_size * 0.8, _MUTED)
-        lanes = [lane for lane in self.ranks if frame.cells[lane]]
+        _write(self.axes, at, -1.1, _clip(column.detail, 14), self.heading_size * 0.8, _MUTED)
+        lanes = [lane for lane in self.ranks if column.cells[lane]]
         for lane in lanes:
-            if cell := frame.cells[lane]:
+            if cell := column.cells[lane]:
                 self._cell(at, self.tops[lane], cell, "bad" if frame.tone == "bad" else "info")
-        if frame.flow and lanes:
+        if column.flow and lanes:
             color = strong if frame.tone == "bad" else _TONES["info"][0]
             ends = [self.tops[lanes[0]], self.tops[lanes[-1]]]
             self.axes.plot(
-                [at + 0.44] * 2, ends, ":" if frame.aside else "-", color=color, linewidth=2, zorder=3
+                [at + 0.44] * 2, ends, ":" if column.aside else "-", color=color, linewidth=2, zorder=3
             )
             for lane in lanes:
-                sends = self.ranks[lane] == frame.source and len(lanes) > 1
+                sends = self.ranks[lane] == column.source and len(lanes) > 1
                 y = self.tops[lane]
                 arrow = {"arrowstyle": "-" if sends else "-|>", "color": color, "lw": 2, "shrinkA": 0}
                 self.axes.annotate("", (at + 0.26, y), (at + 0.44, y), arrowprops=arrow)

@@ -4,21 +4,21 @@ from dataclasses import dataclass, field
 
 from ddpviz.trace import events as ev
 from ddpviz.views.timeline.model import Fate
-from ddpviz.views.timeline.steps import Column, RankStep, has_changed
+from ddpviz.views.timeline.steps import Column, RankStep
 
 
 @dataclass(frozen=True)
-class Reading:
+class Observed:
     """The tensor after a step, as last observed."""
 
     version: int | None = None
     values: ev.Values = field(default_factory=list)
-    replaced: bool = False  # it differs from the last reading, and no recorded write explains that
+    replaced: bool = False  # it differs from what was observed before, and no recorded write explains that
 
 
 @dataclass
 class Span:
-    """What became of one save. The numbers are columns."""
+    """What became of one save. `start`, `end` and the numbers in `writes` are columns."""
 
     save: ev.Save
     start: int
@@ -30,7 +30,7 @@ class Span:
 
     @property
     def found(self) -> int:
-        """Its version at the end."""
+        """The tensor's version at the end of the span."""
         if self.conflict:
             return self.conflict.version
         bumps = sum(change.version_after - change.version_before for _, change in self.writes)
@@ -51,7 +51,7 @@ class Span:
     def hit(self) -> int | None:
         """The write that decided its fate: the first to bump it, or else the first to change it."""
         bumps = [at for at, change in self.writes if change.bumped]
-        edits = [at for at, change in self.writes if has_changed(change)]
+        edits = [at for at, change in self.writes if change.value_differs]
         first = bumps + edits if self.fate == "broken" else edits if self.fate == "wrong" else []
         return next(iter(first or [at for at, _ in self.writes]), None)
 
@@ -68,24 +68,24 @@ class Span:
         }[self.fate]
 
 
-def readings(steps: list[RankStep | None], lasting: bool) -> list[Reading]:
-    """One for each column. A `lasting` tensor was there before anything was recorded about it."""
-    result: list[Reading] = []
-    now = _first_reading(steps) if lasting else Reading()
+def observations(steps: list[RankStep | None], lasting: bool) -> list[Observed]:
+    """The tensor after each column. A `lasting` tensor also has a value before its first step."""
+    result: list[Observed] = []
+    now = _before_first_write(steps) if lasting else Observed()
     whole = _whole_savers([step for step in steps if step])
     for step in steps:
-        now = _after(step, now, whole) if step else Reading(now.version, now.values)
+        now = _after(step, now, whole) if step else Observed(now.version, now.values)
         result.append(now)
     return result
 
 
-def _first_reading(steps: list[RankStep | None]) -> Reading:
+def _before_first_write(steps: list[RankStep | None]) -> Observed:
     for step in filter(None, steps):
         if step.changes:
-            return Reading(step.changes[0].version_before, step.changes[0].before)
+            return Observed(step.changes[0].version_before, step.changes[0].before)
         if step.saves or step.kind == "gap":
             break
-    return Reading()
+    return Observed()
 
 
 def _whole_savers(steps: list[RankStep]) -> set[tuple[str, str | None]]:
@@ -95,23 +95,23 @@ def _whole_savers(steps: list[RankStep]) -> set[tuple[str, str | None]]:
     return {(save.op, save.layer) for step in steps for save in step.saves if tuple(save.values) in seen}
 
 
-def _after(step: RankStep, now: Reading, whole: set[tuple[str, str | None]]) -> Reading:
+def _after(step: RankStep, now: Observed, whole: set[tuple[str, str | None]]) -> Observed:
     if step.kind == "gap":
-        return Reading()
+        return Observed()
     if step.changes:
-        return Reading(step.changes[-1].version_after, step.changes[-1].after)
+        return Observed(step.changes[-1].version_after, step.changes[-1].after)
     if step.saves:
         save = step.saves[-1]
         if now.version is None:
-            return Reading(save.version, save.values)
+            return Observed(save.version, save.values)
         differs = (save.op, save.layer) in whole and save.values != now.values
         replaced = differs or save.version != now.version
-        return Reading(save.version, save.values if replaced else now.values, replaced)
-    return Reading(step.conflicts[-1].version if step.conflicts else now.version, now.values)
+        return Observed(save.version, save.values if replaced else now.values, replaced)
+    return Observed(step.conflicts[-1].version if step.conflicts else now.version, now.values)
 
 
 def spans(columns: list[Column], rank: int) -> list[Span]:
-    """One for each step that saved the tensor: of several saves in a step, the one that fared worst."""
+    """Makes a span for each step that saved the tensor. Of several saves in a step, it keeps the worst hit."""
     found: dict[int, Span] = {}
     waiting: dict[int, Span] = {}
     for at, column in enumerate(columns):

@@ -1,12 +1,14 @@
-"""A run as the timeline tells it. The widget, the text and the figure all draw this."""
+"""What the timeline draws, and the same as text. lanes.js and figure.py draw it too."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-from ddpviz.trace import Remedy
+from ddpviz.views.report import Report
+from ddpviz.views.scenes import MARKS, Scene, aligned, wrapped
 
-Tone = Literal["good", "bad", "warn", "info"]
+MAX_TEXT_FRAMES = 16
+
 Flow = Literal["broadcast", "exchange"]  # from one rank to the rest, or among all
 # intact: nothing wrote to it. harmless: a write did no harm. broken: its counter moved.
 # wrong: backward used a changed value. open: no backward has used it.
@@ -20,10 +22,10 @@ class Cell(Struct, omit_defaults=True):
     value: str = ""  # one element of it
     bumped: bool = False
     changed: bool = False
-    note: str = ""  # in place of all that: how the rank ended
+    note: str = ""  # how the rank ended, which is shown in place of the fields above
 
 
-class Row(Struct, omit_defaults=True):
+class RankValues(Struct, omit_defaults=True):
     rank: int
     before: str
     after: str
@@ -36,43 +38,21 @@ class Panel(Struct, omit_defaults=True):
 
     title: str
     headings: tuple[str, str]
-    rows: list[Row]
+    rows: list[RankValues]
     flow: Flow | None = None
     source: int | None = None
 
 
-class Excerpt(Struct, frozen=True):
-    title: str
-    first: int
-    lines: list[str]
-
-
-class Frame(Struct, omit_defaults=True):
-    """One step, and one column of the lanes."""
+class LaneColumn(Struct, omit_defaults=True):
+    """What the lanes show for one frame."""
 
     kind: str
-    label: str
     detail: str
-    sentence: str  # `backticks` mark code
-    tone: Tone
     cells: list[Cell | None]  # None for a rank that did not take this step
     panels: list[Panel]
     flow: Flow | None = None
     source: int | None = None  # the rank that a broadcast comes from
-    aside: bool = False  # what travels is not this tensor
-    excerpt: Excerpt | None = None
-    line: int | None = None
-
-    @property
-    def code(self) -> str:
-        return (
-            self.excerpt.lines[self.line - self.excerpt.first].strip() if self.excerpt and self.line else ""
-        )
-
-    @property
-    def place(self) -> str:
-        title = self.excerpt.title if self.excerpt else "cell"
-        return f"line {self.line}" if title == "cell" else f"{title}:{self.line}"
+    aside: bool = False  # something travels between the ranks, but it is not this tensor
 
 
 class Bar(Struct, omit_defaults=True):
@@ -88,50 +68,64 @@ class Bar(Struct, omit_defaults=True):
     hit: int | None = None  # the frame of the write that decided its fate
 
 
-class Track(Struct):
-    """The timeline of one tensor."""
+class Lanes(Struct):
+    """The drawing of a timeline's scene. Such a scene follows one tensor, and is called a track."""
 
-    label: str
-    role: str
-    frames: list[Frame]
+    columns: list[LaneColumn]  # one for each frame
     bars: list[Bar]
-    element: int  # which element the cells show
-    start: int  # the frame to open on
-    target: int | None  # the frame that matters most
-    target_name: str
-    notes: list[str]  # what is left out
-
-    def highlight(self, room: int) -> range:
-        """For a form that cannot step: the iteration it opens on, cut to `room` frames around the target."""
-        target = self.start if self.target is None else self.target
-        last = max([target, *(bar.end for bar in self.bars if bar.hit == target)])
-        ends = (at + 1 for at in range(last, len(self.frames)) if self.frames[at].kind == "step")
-        stop = next(ends, len(self.frames))
-        first = min(max(self.start, stop - room), max(self.start, target - 2))
-        return range(first, min(stop, first + room))
+    element: int  # which element of the tensor the cells show
 
 
-class ShownFinding(Struct):
-    """A finding, without what only programs need."""
-
-    tone: Tone
-    label: str
-    summary: str
-    explanation: str
-    remedies: list[Remedy]
-
-
-class Timeline(Struct):
-    tone: Tone
-    headline: str
-    setup: str
-    error: str
-    versions: str  # the part of `error` that gives the two version numbers, if it has one
-    traceback: str
-    ranks: list[int]
-    tracks: list[Track]  # the one to open on comes first
-    folded: int  # tensors that have no track
+class Timeline(Report):
+    tracks: list[Scene]  # the one to open on comes first
+    folded: int  # the number of tensors that have no track
     notes: list[str]
-    findings: list[ShownFinding]
-    limits: list[str]
-    outputs: list[str]
+
+
+def frames_that_fit(track: Scene, room: int) -> range:
+    """Text and figures cannot step. They show the iteration that the track opens on, cut round its target."""
+    lanes: Lanes = track.drawing
+    target = track.start if track.target is None else track.target
+    last = max([target, *(bar.end for bar in lanes.bars if bar.hit == target)])
+    ends = (at + 1 for at, column in enumerate(lanes.columns) if at >= last and column.kind == "step")
+    stop = next(ends, len(track.frames))
+    first = min(max(track.start, stop - room), max(track.start, target - 2))
+    return range(first, min(stop, first + room))
+
+
+def timeline_as_text(timeline: Timeline) -> str:
+    if not timeline.tracks:
+        return "\n\n".join(map(wrapped, timeline.notes))
+    track = timeline.tracks[0]
+    lanes: Lanes = track.drawing
+    shown = frames_that_fit(track, MAX_TEXT_FRAMES)
+    lines = [f"Timeline of {track.label}"]
+    if track.role:
+        lines[0] += (
+            f" ({track.role}). v3 is its version counter, then comes element {lanes.element} of its value."
+        )
+        lines.append("^ counter bumped   * value changed")
+    table = [["", "", *(f"rank {rank}" for rank in timeline.ranks)]]
+    for at in shown:
+        frame, cells = track.frames[at], lanes.columns[at].cells
+        table.append([f"{MARKS.get(frame.tone, ' ')} {at + 1:2}", frame.label, *map(_cell_as_text, cells)])
+    heading, *rows = aligned(table)
+    lines += ["", heading]
+    for at, row in zip(shown, rows, strict=True):
+        frame = track.frames[at]
+        lines.append(row)
+        if frame.excerpt and frame.code:
+            file = "line " if frame.excerpt.title == "cell" else f"{frame.excerpt.title}:"
+            lines.append(f"        {file}{frame.line}:  {frame.code}")
+        lines.append(wrapped(frame.sentence, " " * 8))
+    hidden = len(track.frames) - len(shown)
+    if left_out := [f"{hidden} steps outside this stretch", *track.notes] if hidden else track.notes:
+        lines.append(wrapped(f"Not shown: {'; '.join(left_out)}."))
+    return "\n".join(lines)
+
+
+def _cell_as_text(cell: Cell | None) -> str:
+    if cell is None:
+        return "-"
+    counter = "" if cell.version is None else f"v{cell.version}{'^' if cell.bumped else ' '}"
+    return cell.note or f"{counter} {cell.value}{'*' if cell.changed else ' '}"

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ddpviz.trace import events as ev
-from ddpviz.views.timeline.lanes import Reading, Span
-from ddpviz.views.timeline.model import Flow, Panel, Row
-from ddpviz.views.timeline.sentences import StepContext, name_of
-from ddpviz.views.timeline.steps import changes_of, has_changed
+from ddpviz.trace.phrases import named_tensor
+from ddpviz.views.timeline.lanes import Observed, Span, seriousness
+from ddpviz.views.timeline.model import Flow, Panel, RankValues
+from ddpviz.views.timeline.sentences import StepContext
+from ddpviz.views.timeline.steps import changes_of
 
 SHOWN = 3
 _MOVED = ("before", "after")
@@ -22,7 +23,7 @@ class _Pair:
 
 
 def formatter(groups: list[ev.Values], most_digits: int) -> Callable[[float | None], str]:
-    """Writes numbers with as few digits as keep different groups of them looking different."""
+    """Returns a function that writes a number, with the fewest digits that tell the groups apart."""
     distinct = set(map(tuple, groups))
     numbers = [float(value) for group in distinct for value in group if value is not None]
     whole, largest = all(map(float.is_integer, numbers)), max(map(abs, numbers), default=0)
@@ -33,11 +34,8 @@ def formatter(groups: list[ev.Values], most_digits: int) -> Callable[[float | No
         if abs(value) < 1e5 and (whole or value == 0 or largest >= 10 ** (1 - most_digits)):
             places = 0 if whole or abs(value) >= 1000 else digits
             return f"{round(value, places) + 0.0:.{places}f}"  # adding zero turns -0.00 into 0.00
-        return (
-            f"{value:.{min(digits - 1, most_digits - 2)}e}".replace("e-0", "e-")
-            .replace("e+0", "e")
-            .replace("e+", "e")
-        )
+        text = f"{value:.{min(digits - 1, most_digits - 2)}e}"
+        return text.replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
     def tells_apart(digits: int) -> bool:
         return len({tuple(written(value, digits) for value in group) for group in distinct}) == len(distinct)
@@ -58,7 +56,7 @@ def flow_of(event: ev.Event) -> tuple[Flow | None, int | None]:
     return None, None
 
 
-def panels(context: StepContext, readings: dict[int, Reading]) -> list[Panel]:
+def panels(context: StepContext, observed: dict[int, Observed]) -> list[Panel]:
     column, event = context.column, context.step.event
     if context.step.kind in ("gap", "end"):
         return []
@@ -70,7 +68,7 @@ def panels(context: StepContext, readings: dict[int, Reading]) -> list[Panel]:
         found += [_sample(context, role) for role in sorted(roles)]
     elif isinstance(event, ev.AllReduce | ev.Collective) and not own:
         tensor = getattr(event, "tensor", None)
-        title = f"gradient of {name_of(tensor)}" if tensor else "the tensor sent"
+        title = f"gradient of {named_tensor(tensor)}" if tensor else "the tensor sent"
         sent = {rank: step.event for rank, step in column.items()}
         pairs = {
             rank: _Pair(each.before, each.after, None, each.before != each.after)
@@ -79,17 +77,13 @@ def panels(context: StepContext, readings: dict[int, Reading]) -> list[Panel]:
         }
         found.append(_panel(title, _MOVED, pairs, event))
     elif context.step.kind == "backward":
-        pairs = {
-            rank: _checked(span)
-            for rank, spans in context.spans.items()
-            if (
-                span := context.worst((rank, s) for s in spans if s.end == context.at and s.fate != "open")[0]
-            )
-        }
+        # The worst span of each rank comes last, and so it is the one that stays.
+        checked = sorted(context.checked_here(), key=lambda pair: (seriousness(pair[1]), pair[1].start))
+        pairs = {rank: _checked(span) for rank, span in checked}
         found.append(_panel(context.name, ("as saved", "as backward finds it"), pairs))
     if not any(found):
         found = [
-            _panel(context.name, ("", "now"), {rank: _Pair([], readings[rank].values) for rank in column})
+            _panel(context.name, ("", "now"), {rank: _Pair([], observed[rank].values) for rank in column})
         ]
     return [panel for panel in found if panel]
 
@@ -97,7 +91,7 @@ def panels(context: StepContext, readings: dict[int, Reading]) -> list[Panel]:
 def _pair(changes: list[ev.Change]) -> _Pair:
     first, last = changes[0], changes[-1]
     unsure = any(change.changed is None for change in changes)
-    changed = True if any(map(has_changed, changes)) else None if unsure else False
+    changed = True if any(change.value_differs for change in changes) else None if unsure else False
     return _Pair(first.before, last.after, (first.version_before, last.version_after), changed)
 
 
@@ -112,7 +106,7 @@ def _checked(span: Span) -> _Pair:
 
 
 def _sample(context: StepContext, role: str) -> Panel | None:
-    """Of the tensors in this role, the first whose value changed on some rank, or else the first."""
+    """Shows the first tensor in this role whose value changed on some rank, or else simply the first."""
     changes = [
         (rank, change)
         for rank, step in context.column.items()
@@ -121,9 +115,9 @@ def _sample(context: StepContext, role: str) -> Panel | None:
     ]
     if not changes:
         return None
-    tensor = max((change for _, change in changes), key=has_changed).tensor
+    tensor = max((change for _, change in changes), key=lambda change: change.value_differs).tensor
     pairs = {rank: _pair([change]) for rank, change in changes if change.tensor == tensor}
-    return _panel(f"{role} {name_of(tensor)}", _MOVED, pairs, context.step.event)
+    return _panel(f"{role} {named_tensor(tensor)}", _MOVED, pairs, context.step.event)
 
 
 def _panel(
@@ -141,12 +135,12 @@ def _panel(
     skip = max(0, min(moved, default=0) - SHOWN + 1)  # far enough along to show a change
     write = formatter([values[skip : skip + SHOWN] for values in lists], 5)
 
-    def listed(values: ev.Values) -> str:
+    def written(values: ev.Values) -> str:
         numbers = " ".join(map(write, values[skip : skip + SHOWN]))
         return f"{'… ' if skip and values else ''}{numbers}{' …' if len(values) > skip + SHOWN else ''}"
 
     rows = [
-        Row(rank, listed(pair.before), listed(pair.after), pair.versions, pair.changed)
+        RankValues(rank, written(pair.before), written(pair.after), pair.versions, pair.changed)
         for rank, pair in sorted(pairs.items())
     ]
     return Panel(title, headings, rows, *(flow_of(event) if event else ()))

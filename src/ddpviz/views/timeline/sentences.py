@@ -3,43 +3,31 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ddpviz.trace import RankTrace, Trace
 from ddpviz.trace import events as ev
-from ddpviz.trace.messages import is_inplace_error, is_lost_peer
+from ddpviz.trace.messages import is_inplace_error
+from ddpviz.trace.parsed import ParsedTrace
+from ddpviz.trace.phrases import (
+    capitalised,
+    ending_of,
+    first_sentence,
+    named_ranks,
+    named_tensor,
+    why_unaveraged,
+)
+from ddpviz.views.scenes import Tone
 from ddpviz.views.timeline.lanes import Span, seriousness
-from ddpviz.views.timeline.model import Tone
-from ddpviz.views.timeline.steps import Column, RankStep, has_changed
-from ddpviz.views.timeline.tensors import is_lasting
-
-_PURPOSES = {
-    "wrap": "DDP's constructor",
-    "buffers": "DDP's buffer broadcast",
-    "gradients": "DDP's gradient all-reduce",
-    "buckets": "DDP's exchange of bucket order",
-    "join": "`join()`",
-}
-_UNSYNCED = {
-    "frozen-at-wrap": "some were frozen when DDP was built",
-    "assigned": "no backward delivered them",
-    "outside": "some stepped parameters are outside the wrapper",
-    "bypass": "the forward went around DDP",
-    "replaced": "some were replaced or converted after wrapping",
-    "dropped": "its DDP wrapper no longer exists",
-    "no_sync": "the forward ran under `no_sync`",
-    "second-backward": "DDP averages only one backward after a forward",
-    "incomplete": "DDP is still waiting for some of them",
-}
+from ddpviz.views.timeline.steps import Column, RankStep
 
 
 @dataclass
 class StepContext:
-    """One column, with what the sentence needs to know around it."""
+    """One column of the timeline, with all that its sentence and its panels need."""
 
-    trace: Trace
+    trace: ParsedTrace
     tensor: ev.TensorId | None
     columns: list[Column]
     at: int
-    lead: int  # the rank that speaks for the column
+    lead: int  # the rank whose step the sentence describes
     spans: dict[int, list[Span]]
     several_models: bool
     replaced: bool
@@ -54,7 +42,7 @@ class StepContext:
 
     @property
     def name(self) -> str:
-        return name_of(self.tensor) if self.tensor else "the tensor"
+        return named_tensor(self.tensor) if self.tensor else "the tensor"
 
     def saver(self, span: Span) -> str:
         event = next(iter(self.columns[span.start].values())).event
@@ -71,25 +59,14 @@ class StepContext:
         span = ranked[-1][1]
         return span, sorted({rank for rank, other in ranked if other.fate == span.fate})
 
+    def checked_here(self) -> list[tuple[int, Span]]:
+        """Each save that the backward in this column reached, with its rank."""
+        spans = ((rank, span) for rank, own in self.spans.items() for span in own)
+        return [(rank, span) for rank, span in spans if span.end == self.at and span.fate != "open"]
+
     def on(self, ranks: list[int]) -> str:
-        """Names the ranks only where they are not all."""
-        return "" if len(ranks) == len(self.column) else f" on {list_ranks(ranks)}"
-
-
-def name_of(tensor: ev.TensorId) -> str:
-    return f"`{tensor.name}`" if is_lasting(tensor) else f"the {tensor.name}"
-
-
-def why_unaveraged(found: ev.Unsynced) -> str:
-    return _UNSYNCED.get(found.reason, "DDP did not average them")
-
-
-def list_ranks(ranks: list[int]) -> str:
-    if len(ranks) == 1:
-        return f"rank {ranks[0]}"
-    if len(ranks) > 2 and ranks[-1] - ranks[0] == len(ranks) - 1:
-        return f"ranks {ranks[0]} to {ranks[-1]}"
-    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
+        """Gives " on rank 1", or nothing if these are all the ranks in the column."""
+        return "" if len(ranks) == len(self.column) else f" on {named_ranks(ranks)}"
 
 
 def describe_step(context: StepContext) -> tuple[str, Tone]:
@@ -106,12 +83,8 @@ def describe_step(context: StepContext) -> tuple[str, Tone]:
     if context.step.recomputed:
         text = f"during backward, {text}"
     if len(context.column) < len(context.trace.ranks):
-        return f"Only on {list_ranks(sorted(context.column))}: {text}", tone
-    return capital(text), tone
-
-
-def capital(text: str) -> str:
-    return text[:1].upper() + text[1:]
+        return f"Only on {named_ranks(sorted(context.column))}: {text}", tone
+    return capitalised(text), tone
 
 
 def _action(context: StepContext) -> str:
@@ -159,11 +132,12 @@ def _forward(context: StepContext, event: ev.Forward) -> str:
         "under `no_sync`" if event.no_sync else "",
     ]
     text = f"{context.forward(event)} runs {', '.join(filter(None, manner))}".rstrip()
-    reason = context.step.unsynced if context.tensor and context.tensor.role == "buffer" else ""
-    if reason == "off":
-        return f"{text}, with buffer broadcast off."
-    if reason:
-        return f"{text}, with no broadcast first: DDP skips it after a forward under `{reason}`."
+    call = context.step.call
+    if call and not call.sync and context.tensor and context.tensor.role == "buffer":
+        if call.broadcast_off:
+            return f"{text}, with buffer broadcast off."
+        if call.previous_context:
+            return f"{text}, with no broadcast first: DDP skips it after a forward under `{call.previous_context}`."
     return f"{text}."
 
 
@@ -233,12 +207,7 @@ def _consequence(context: StepContext) -> tuple[str, Tone]:
 
 
 def _backward(context: StepContext) -> tuple[str, Tone]:
-    span, ranks = context.worst(
-        (rank, span)
-        for rank, spans in context.spans.items()
-        for span in spans
-        if span.end == context.at and span.fate != "open"
-    )
+    span, ranks = context.worst(context.checked_here())
     end = next((step.end for step in context.column.values() if step.end and step.end.error), None)
     if span and span.fate == "broken":
         return _refusal(context, span, ranks), "bad"
@@ -257,16 +226,12 @@ def _backward(context: StepContext) -> tuple[str, Tone]:
         error = conflict.gradient_error
         size = f"{error:.0%}" if error and error >= 0.01 else "slightly"
         result = f"the gradient of `{span.save.op}` is {size} off" if error else "the gradient may be wrong"
-        return (
-            f"{check}, so nothing raises. But{context.on(ranks)} it reads a changed value: {result}.",
-            "warn",
-        )
+        reads = f"But{context.on(ranks)} it reads a changed value"
+        return f"{check}, so nothing raises. {reads}: {result}.", "warn"
     if span.found != span.save.version:
-        return (
-            f"backward goes ahead: its check of {context.name}'s counter was switched off or got round.",
-            "good",
-        )
-    changed = conflict.changed if conflict else any(has_changed(change) for _, change in span.writes)
+        text = f"backward goes ahead: its check of {context.name}'s counter was switched off or got round."
+        return text, "good"
+    changed = conflict.changed if conflict else any(change.value_differs for _, change in span.writes)
     if changed and not span.save.read:
         return f"{check}. Its value has changed, but this backward never reads it: no harm is done.", "good"
     return f"{check}, and computes the gradients.{_waits_for(context)}", "good"
@@ -292,31 +257,9 @@ def _waits_for(context: StepContext) -> str:
     return f" DDP is left waiting for the gradient of `{missing[0]}`{more}."
 
 
-def first_sentence(message: str | None) -> str:
-    first = (message or "").strip().split("\n")[0].split(". ")[0].rstrip(".")
-    return f"{first[:160]}…" if len(first) > 160 else f"{first}."
-
-
-def fate_of(rank: RankTrace) -> tuple[str, str]:
-    """How a rank ended: in brief for its lane, and as the rest of a sentence."""
-    if rank.status == "crash":
-        return "crashed", "crashed"
-    if rank.waiting and (rank.status in ("hang", "running") or is_lost_peer(rank.error)):
-        waiting = rank.waiting
-        what = _PURPOSES.get(waiting.purpose, f"your `{waiting.op}`")
-        return f"waits in {waiting.op}", f"waited in {what}" + (
-            f" at {waiting.where}" if waiting.where else ""
-        )
-    if rank.status == "error":
-        return "raised", f"raised “{first_sentence(rank.error).rstrip('.')}”"
-    if rank.status == "hang":
-        return "stuck", "made no progress"
-    return ("stopped", "had to be stopped") if rank.status == "running" else ("finished", "finished")
-
-
-def _ending(trace: Trace) -> str:
+def _ending(trace: ParsedTrace) -> str:
     groups: dict[str, list[int]] = {}
     for rank in trace.ranks:
-        groups.setdefault(fate_of(rank)[1], []).append(rank.rank)
+        groups.setdefault(ending_of(rank)[1], []).append(rank.rank)
     opening = "The run hangs. " if trace.outcome == "hang" else ""
-    return opening + " ".join(f"{capital(list_ranks(ranks))} {fate}." for fate, ranks in groups.items())
+    return opening + " ".join(f"{capitalised(named_ranks(ranks))} {fate}." for fate, ranks in groups.items())

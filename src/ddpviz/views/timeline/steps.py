@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
-from ddpviz.trace import RankTrace
 from ddpviz.trace import events as ev
+from ddpviz.trace.parsed import ModelCall, ParsedRank
 
 
 @dataclass
@@ -22,7 +22,7 @@ class RankStep:
     conflicts: list[ev.Conflict] = field(default_factory=list)
     end: ev.BackwardEnd | None = None
     released: list[int] = field(default_factory=list)
-    unsynced: str = ""  # why no buffer broadcast came before this forward
+    call: ModelCall | None = None  # set for a forward
     recomputed: bool = False  # a save or a write that came in the middle of a backward
 
     @property
@@ -31,33 +31,20 @@ class RankStep:
 
     @property
     def changed(self) -> bool:
-        return any(has_changed(change) for change in self.changes)
+        return any(change.value_differs for change in self.changes)
 
 
 Column = dict[int, RankStep]  # by rank
-
-
-def has_changed(change: ev.Change) -> bool:
-    return change.before != change.after if change.changed is None else change.changed
 
 
 def changes_of(event: ev.Event) -> list[ev.Change]:
     return [event.change] if isinstance(event, ev.Write) else getattr(event, "changes", [])
 
 
-def tensors_of(event: ev.Event) -> list[ev.TensorId]:
-    if isinstance(event, ev.Save):
-        return [event.tensor]
-    if isinstance(event, ev.Conflict):
-        return [event.save.tensor]
-    return [change.tensor for change in changes_of(event)]
-
-
-def with_evidence(rank: RankTrace) -> list[ev.Event]:
-    """The events, with the dropped saves and writes that a Conflict still remembers put back."""
+def with_evidence(rank: ParsedRank) -> list[ev.Event]:
+    """The rank's events, together with the dropped saves and writes that a Conflict still holds."""
     events: dict[int, ev.Event] = {event.index: event for event in rank.events}
-    conflicts = [event for event in rank.events if isinstance(event, ev.Conflict)] if rank.dropped else []
-    for conflict in conflicts:
+    for conflict in rank.events_of(ev.Conflict) if rank.dropped else []:
         save, version = conflict.save, conflict.save.version
         events.setdefault(save.index, save)
         for write in conflict.writes:
@@ -71,20 +58,19 @@ def with_evidence(rank: RankTrace) -> list[ev.Event]:
 
 
 class StepReader:
-    """Reads one rank's events in order. `modules` are the models whose calls are worth a step."""
+    """Makes one rank's steps. Only calls of the models in `modules` get a step, unless they save the tensor."""
 
-    def __init__(self, tensor: ev.TensorId | None, modules: set[str]) -> None:
-        self.tensor, self.modules = tensor, modules
+    def __init__(self, rank: ParsedRank, tensor: ev.TensorId | None, modules: set[str]) -> None:
+        self.rank, self.tensor, self.modules = rank, tensor, modules
         self.steps: list[RankStep] = []
         self._forward: ev.Forward | None = None
         self._backward: RankStep | None = None
-        self._skips_sync: dict[str, str] = {}
-        self._never_syncs: set[str] = set()
+        self._calls = {call.forward.index: call for call in rank.model_calls}
 
-    def read(self, events: list[ev.Event], dropped: int) -> list[RankStep]:
+    def read(self, events: list[ev.Event]) -> list[RankStep]:
         expected = 0
         for event in events:
-            if dropped and event.index > expected and not self._is_last("gap"):
+            if self.rank.dropped and event.index > expected and not self._is_last("gap"):
                 self._add("gap", ev.Event(index=expected, step=event.step)).last = event.index - 1
             expected = event.index + 1
             self._take(event)
@@ -101,12 +87,10 @@ class StepReader:
                 self._add_or_repeat(event).changes += changes
             case ev.Wrap() | ev.Sync() if changes or event.module in self.modules:
                 self._add(_kind(event), event).changes = changes
-                if isinstance(event, ev.Wrap) and not event.syncs_buffers:
-                    self._never_syncs.add(event.module)
             case ev.Forward():
                 self._forward = event
                 if event.module in self.modules:
-                    self._add_forward(event)
+                    self._add("forward", event).call = self._calls[event.index]
             case ev.Step() if changes or not event.modules or self.modules.intersection(event.modules):
                 self._add("step", event).changes = changes
             case ev.Release() if self.steps:
@@ -121,7 +105,7 @@ class StepReader:
                 self._backward_for(event, max(event.used, default=0)).end = event
                 self._backward = None
                 if event.error and self._is_last("allreduce"):
-                    self.steps.pop()  # cut short: the timeline ends with the error
+                    self.steps.pop()  # the all-reduce did not finish, so the timeline ends with the error
 
     def _add(self, kind: str, event: ev.Event) -> RankStep:
         recomputed = self._backward is not None and kind in ("save", "write")
@@ -134,17 +118,6 @@ class StepReader:
 
     def _is_last(self, *kinds: str) -> bool:
         return bool(self.steps) and self.steps[-1].kind in kinds
-
-    def _add_forward(self, event: ev.Forward) -> RankStep:
-        synced = self._is_last("sync")
-        step = self._add("forward", event)
-        if event.through == "ddp":
-            if not synced:
-                off = event.module in self._never_syncs
-                step.unsynced = "off" if off else self._skips_sync.get(event.module, "")
-            context = "no_sync" if event.no_sync else "" if event.grad_enabled else "no_grad"
-            self._skips_sync[event.module] = context
-        return step
 
     def _add_or_repeat(self, event: ev.Write | ev.Collective) -> RankStep:
         """A loop that writes or sends on one line is one step."""
@@ -159,7 +132,8 @@ class StepReader:
         forward, last = self._forward, self.steps[-1].event if self.steps else None
         if forward and (save.module, save.call) == (forward.module, forward.call):
             if last is None or last.index < forward.index:
-                self._add_forward(forward)  # another model's, which matters now that it saves this tensor
+                # This is another model's forward, which matters now that it saves this tensor.
+                self._add("forward", forward).call = self._calls[forward.index]
             if self.steps[-1].event is forward:
                 return self._extend(save)
         if isinstance(last, ev.Save) and last.where == save.where:
@@ -173,11 +147,8 @@ class StepReader:
         backward.last = event.index
         # A checkpointed block runs again inside backward, which only then uses what that saved.
         if newest_save > backward.event.index:
-            inside = (
-                at
-                for at, step in enumerate(self.steps)
-                if step.recomputed and step.last > backward.event.index
-            )
+            start = backward.event.index
+            inside = (at for at, step in enumerate(self.steps) if step.recomputed and step.last > start)
             at = next(at for at, step in enumerate(self.steps) if step is backward)
             self.steps.insert(max([at, *inside]), self.steps.pop(at))
         return backward
@@ -212,6 +183,6 @@ def _key(step: RankStep) -> Hashable:
     event = step.event
     if step.kind == "end":
         return "end"
-    # Not the call's number: it differs for good once one rank has made a forward of its own.
+    # The call's number is no use here: once one rank has made an extra forward, it never matches again.
     place = event.where if step.kind in ("forward", "save", "write") else None
     return step.kind, event.step, place, getattr(event, "module", None), getattr(event, "op", None)

@@ -6,11 +6,11 @@ from difflib import get_close_matches
 
 from ddpviz.trace import Finding
 from ddpviz.trace import events as ev
-from ddpviz.views.timeline.steps import changes_of, tensors_of
+from ddpviz.views.timeline.steps import changes_of
 
 
 class Tensors:
-    """Every tensor in a run's events, the most telling first."""
+    """Every tensor in a run's events, sorted so that those at fault come first."""
 
     def __init__(self, events: list[ev.Event], findings: list[Finding]) -> None:
         self.models = {event.module for event in events if isinstance(event, ev.Wrap | ev.Forward)}
@@ -18,7 +18,7 @@ class Tensors:
         saved: dict[ev.TensorId, int] = {}
         written: set[ev.TensorId] = set()
         for event in events:
-            for tensor in tensors_of(event):
+            for tensor in _tensors_of(event):
                 self._order.setdefault(tensor, len(self._order))
             if isinstance(event, ev.Save):
                 saved.setdefault(event.tensor, len(saved))
@@ -30,9 +30,8 @@ class Tensors:
             role = ["input", "activation", "parameter", "buffer"].index(tensor.role)
             # Backward meets the last layer first: its buffers are those that an error would name.
             depth = depths.get(_layer(tensor), 0) if tensor.role == "buffer" else 0
-            lasting = is_lasting(tensor)
             in_blamed = blamed is not None and tensor.module == blamed
-            return in_blamed, tensor in written, lasting, tensor in saved, role, depth
+            return in_blamed, tensor in written, tensor.is_lasting, tensor in saved, role, depth
 
         self.at_fault: dict[ev.TensorId, Finding] = {}
         for finding in findings:
@@ -54,12 +53,8 @@ class Tensors:
 
     def find(self, name: str) -> ev.TensorId:
         for label, tensor in self._by_label.items():
-            if name in (
-                label,
-                tensor.name,
-                f"{tensor.module}.{tensor.name}",
-                f"{tensor.module}: {tensor.name}",
-            ):
+            names = label, tensor.name, f"{tensor.module}.{tensor.name}", f"{tensor.module}: {tensor.name}"
+            if name in names:
                 return tensor
         if not self._by_label:
             raise ValueError(f"There is no tensor {name!r}: this run recorded none.")
@@ -67,7 +62,7 @@ class Tensors:
         raise ValueError(f"This run recorded no tensor named {name!r}. Try {', '.join(map(repr, near))}.")
 
     def offered(self, name: str | None, limit: int) -> list[ev.TensorId]:
-        """The one to open on, those at fault, its neighbours in its layer, then some of each role."""
+        """Chooses the tensor to open on, then those at fault, those in its layer, and some of each role."""
         ranked = list(self)
         if name is None and not ranked:
             return []
@@ -77,17 +72,21 @@ class Tensors:
         def turn(tensor: ev.TensorId) -> int:
             if tensor in self.at_fault:
                 return -2
-            if is_lasting(tensor) and _layer(tensor) == _layer(first):
+            if tensor.is_lasting and _layer(tensor) == _layer(first):
                 return -1
-            turns[tensor.role, tensor.module] += 1 if is_lasting(tensor) else 3
+            turns[tensor.role, tensor.module] += 1 if tensor.is_lasting else 3
             return turns[tensor.role, tensor.module]
 
         others = sorted((tensor for tensor in ranked if tensor != first), key=turn)[: limit - 1]
         return [first, *sorted(others, key=self._order.__getitem__)]
 
 
-def is_lasting(tensor: ev.TensorId) -> bool:
-    return tensor.role in ("parameter", "buffer")
+def _tensors_of(event: ev.Event) -> list[ev.TensorId]:
+    if isinstance(event, ev.Save):
+        return [event.tensor]
+    if isinstance(event, ev.Conflict):
+        return [event.save.tensor]
+    return [change.tensor for change in changes_of(event)]
 
 
 def _layer(tensor: ev.TensorId) -> tuple[str | None, str]:

@@ -12,7 +12,8 @@ const FATES = {
 };
 
 export function drawLanes(track, ranks, onChoose) {
-  const { frames, bars } = track;
+  const { bars, columns: drawn } = track.drawing;
+  const frames = track.frames.map((frame, at) => ({ ...frame, ...drawn[at] }));
   const barRows = Math.max(0, ...bars.map((bar) => bar.row + 1));
   const cursor = h(".cursor");
   const veil = h(".veil");
@@ -41,7 +42,7 @@ export function drawLanes(track, ranks, onChoose) {
   new ResizeObserver(centre).observe(scroller);
 
   return {
-    element: [scroller, drawLegend(track)],
+    element: [scroller, drawLegend(frames, bars)],
     show(at) {
       columns[current].classList.remove("now");
       columns[(current = at)].classList.add("now");
@@ -60,7 +61,7 @@ function place(element, lane, from, to = from) {
 }
 
 function drawName(rank, track, barRows) {
-  const rows = track.role && [h("span", "version"), h("span", `value[${track.element}]`)];
+  const rows = track.role && [h("span", "version"), h("span", `value[${track.drawing.element}]`)];
   return h(".name", drawRank(rank), h("span.rows", rows, barRows > 0 && h("span", "saved")));
 }
 
@@ -107,7 +108,7 @@ function drawBar({ lane, row, start, end, version, fate, verdict, hit }) {
 }
 
 /** Explains only the marks that this track uses. */
-function drawLegend({ frames, bars }) {
+function drawLegend(frames, bars) {
   const cells = frames.flatMap((frame) => frame.cells);
   const hits = ["broken", "wrong", "harmless"].filter((fate) => bars.some((bar) => bar.fate === fate && "hit" in bar));
   const entries = [

@@ -25,7 +25,7 @@ export function playTimeline({ tracks, ranks, notes, folded }, atTarget) {
     const lanes = drawLanes(track, ranks, jump);
     const values = h(".values");
     function show(at) {
-      fill(values, track.frames[at].panels.map(drawValues));
+      fill(values, track.drawing.columns[at].panels.map(drawValues));
       lanes.show(at);
     }
     return { element: [lanes.element, values], show };

@@ -61,7 +61,7 @@ def ways() -> dict[str, tuple[Callable[[], nn.Module], Forwards, dict[str, Any]]
 
 
 @dataclass
-class Forward:
+class LayerCall:
     """Channel 0 of the normalisation layer, in one forward."""
 
     where: Where  # the function that made the call, and the line in its body
@@ -72,7 +72,7 @@ class Forward:
 
 @dataclass
 class Measured:
-    steps: list[list[Forward]] = field(default_factory=list)
+    steps: list[list[LayerCall]] = field(default_factory=list)
     distances: dict[str, float] = field(default_factory=dict)  # of the first step's gradients
 
 
@@ -137,7 +137,7 @@ def _train(
         mean = x[0] - y[0] * (x[1] - x[0]) / (y[1] - y[0])
         line = next(line for frame, line in traceback.walk_stack(None) if frame.f_code is forwards.__code__)
         where = Where(forwards.__name__, line - forwards.__code__.co_firstlineno)
-        measured.steps[-1].append(Forward(where, x, mean, running[-2:]))
+        measured.steps[-1].append(LayerCall(where, x, mean, running[-2:]))
 
     norm.register_forward_pre_hook(note_running)
     norm.register_forward_hook(note_forward)

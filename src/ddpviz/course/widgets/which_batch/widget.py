@@ -122,7 +122,7 @@ def _scene(trace: Trace, results: list[Results], way: str, skew: float, size: in
     elif lines:
         lines.append(Line(None, _points(device, 3, 1)))
     story.add(
-        "the result", f"{WAYS[way][1]} {verdict}{_fate_of_running_means(lines)}", last, story.steps[2].tone
+        "the result", f"{WAYS[way][1]} {verdict}{_fate_of_running_means(lines)}", last, story.frames[2].tone
     )
     batches = _batches(ranks, size, alone=way == "group-norm")
     spread = [
@@ -168,7 +168,7 @@ def _batches(ranks: list[Measured], size: int, alone: bool) -> Batches:
 
 
 def _points(measured: Measured, start: int, stride: int) -> list[Point]:
-    """`start` is the step of the picture that shows the first training step."""
+    """`start` is the frame that shows the first training step."""
     points: list[Point] = []
     forwards = [(at, forward) for at, step in enumerate(measured.steps, start) for forward in step]
     for made, (at, forward) in enumerate(forwards):
@@ -182,7 +182,7 @@ def _points(measured: Measured, start: int, stride: int) -> list[Point]:
 def _running_means(story: Narration, ranks: list[Measured], where: Where) -> list[Line]:
     if not ranks[0].steps[0][0].running:
         return []
-    start, stride = len(story.steps), 2 // len(ranks[0].steps[0])
+    start, stride = len(story.frames), 2 // len(ranks[0].steps[0])
     lines = [Line(rank, _points(each, start, stride)) for rank, each in enumerate(ranks)]
     for step in range(measure.STEPS):
         ends = [each.steps[step][-1].running[1] for each in ranks]

@@ -1,45 +1,17 @@
-"""Phrases that explanations share."""
+"""Builds a finding, and the sentences of its explanation that quote the user's code."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from ddpviz.trace import Finding, RankTrace, Trace
-from ddpviz.trace.events import Where, Wrap
+from ddpviz.trace import Finding, Trace
+from ddpviz.trace.events import Where
+from ddpviz.trace.phrases import at
 
 MAX_LINE = 160
 
 
-def listed(items: Sequence[object], most: int = 3) -> str:
-    words = [str(item) for item in items]
-    if len(words) > most + 1:
-        words = [*words[:most], f"{len(words) - most} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
-def named_ranks(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {listed(ranks, 7)}"
-
-
-def at(where: Where | None) -> str:
-    return f" at {where}" if where else ""
-
-
-def share(fraction: float) -> str:
-    return f"{fraction:.0%}" if fraction >= 0.01 else f"{100 * fraction:.1g}%"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}" + "s" * (number != 1)
-
-
-def wrap_of(rank: RankTrace, module: str | None) -> Wrap | None:
-    return next(
-        (each for each in reversed(rank.events) if isinstance(each, Wrap) and each.module == module), None
-    )
-
-
 def called_from(trace: Trace, where: Where | None, other: Where | None = None) -> str:
-    """The call that led to a line. With `other`, the same line reached another way: a call that differs."""
+    """Quotes the call that led to a line. If `other` is given, it quotes a call that is not on its stack."""
     frames = where.stack[:-1] if where else ()
     if other is not None:
         frames = tuple(own for own, theirs in zip(frames, other.stack, strict=False) if own != theirs)
@@ -59,6 +31,7 @@ def quoted(trace: Trace, sentence: str, where: Where | None) -> str:
 
 
 def finding(where: Where | None, tensors: Iterable[str], lines: Iterable[str], **fields: Any) -> Finding:
+    """`lines` make up the explanation. Empty ones are left out."""
     names = list(dict.fromkeys(tensors))
     return Finding(
         tensor=names[0] if names else None,

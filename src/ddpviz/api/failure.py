@@ -1,4 +1,4 @@
-"""Words for a failure that no finding explains, and for an interrupt."""
+"""Describes an interrupt, or a failure that no finding explains."""
 
 import os
 import re
@@ -7,9 +7,10 @@ import textwrap
 
 from ddpviz.trace import RankTrace, Trace
 from ddpviz.trace.messages import cure_for
+from ddpviz.trace.short_paths import PYTHON
 
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)\n(?:    (.+)\n?)?', re.M)
-_NOT_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), "<frozen")
+_NOT_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), "<frozen", PYTHON)
 
 
 def users_line(rank: RankTrace) -> str:
@@ -17,7 +18,7 @@ def users_line(rank: RankTrace) -> str:
     frames = [
         frame[0].strip().replace("\n  ", "\n")
         for frame in _FRAME.finditer(rank.traceback or "")
-        if not frame[1].startswith(_NOT_USERS) and f"-packages{os.sep}" not in frame[1]
+        if not frame[1].startswith(_NOT_USERS) and not re.search(r"-packages[/\\]", frame[1])
     ]
     return frames[-1] if frames else ""
 
@@ -43,8 +44,8 @@ def failure_in_brief(trace: Trace) -> str:
     return f"Rank {failed.rank} {verb}. {raised}{failed.error}"
 
 
-def _last_words(output: str) -> str:
-    """On a fatal signal Python lists every thread and extension module, which would bury the cause."""
+def _end_of_output(output: str) -> str:
+    """The end of a crashed rank's output, without Python's long list of other threads and modules."""
     before, fatal, dump = output.rpartition("Fatal Python error")
     if not fatal:
         return output[-2000:].rstrip()
@@ -68,7 +69,7 @@ def describe_failure(trace: Trace, with_remarks: bool = True) -> str:
     if failed.traceback:
         parts.append(failed.traceback.rstrip())
     if trace.outcome == "crash" and failed.output:
-        parts.append(f"Its last output:\n{_last_words(failed.output)}")
+        parts.append(f"Its last output:\n{_end_of_output(failed.output)}")
     if trace.outcome == "hang":
         parts += [
             f"Rank {rank.rank} was waiting in {rank.waiting.op} at {rank.waiting.where or 'an unknown line'}."

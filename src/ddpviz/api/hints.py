@@ -33,6 +33,7 @@ _GPU_CODE = re.compile(
 def add_hint(seen: Finished, program: Program, subcommand: str) -> None:
     """Adds a remark to the trace. Where it is certain that the program cannot run so, raises ScriptError."""
     trace, missed_a_gpu = seen.trace, seen.asked_for_gpu and not seen.has_gpu
+    trace.arguments = list(program.work.words[1:] if isinstance(program.work, Command) else program.work.args)
     failed = trace.failed if trace.outcome == "error" else None
     said = f"{failed.error_type}: {failed.error}" if failed else ""
     if failed and program.emulate_gpus and (_NO_CUDA.search(said) or _GPU_CODE.search(said)):
@@ -90,7 +91,7 @@ def _evidence(failed: RankTrace) -> str:
 
 
 def _main_source(program: Program) -> str:
-    """Only ever read to suggest a command. No finding depends on it."""
+    """The script's text. It is used only to suggest a command, and never for a finding."""
     words = program.work.words if isinstance(program.work, Command) else [program.work.path]
     for word in words:
         if word.endswith(".py") and Path(word).is_file():

@@ -1,71 +1,81 @@
 """The report on a run, as text, as JSON and as an exit status."""
 
 import json
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import msgspec
 
 from ddpviz.api.failure import describe_failure
 from ddpviz.diagnose.coverage import why_no_ddp
+from ddpviz.trace import Diagnosis, Trace
 from ddpviz.trace.phrases import counted, listed, named_ranks
 
-if TYPE_CHECKING:
-    from ddpviz.api.result import Run
+
+class Diagnosed(Protocol):
+    """What a report needs of a `Run`."""
+
+    @property
+    def trace(self) -> Trace: ...
+
+    @property
+    def diagnosis(self) -> Diagnosis: ...
 
 
-def has_fault(run: "Run") -> bool:
-    return any(finding.severity != "note" for finding in run.findings)
+def has_fault(run: Diagnosed) -> bool:
+    return any(finding.severity != "note" for finding in run.diagnosis.findings)
 
 
-def exit_status(run: "Run") -> int:
+def exit_status(run: Diagnosed) -> int:
     if not run.diagnosis.is_result:
         return 2
     if has_fault(run):
         return 1
     # Someone who asks for one rank may well be after a fault that needs no DDP.
-    expects_ddp = run.trace.world_size > 1 or run.backend == "no backend"
-    return 0 if run.outcome == "ok" and (run.diagnosis.saw_ddp or not expects_ddp) else 2
+    expects_ddp = run.trace.world_size > 1 or run.trace.backend == "no backend"
+    return 0 if run.trace.outcome == "ok" and (run.diagnosis.saw_ddp or not expects_ddp) else 2
 
 
-def require_health(run: "Run") -> None:
-    if run.outcome != "ok" or has_fault(run) or not run.diagnosis.saw_ddp:
+def require_health(run: Diagnosed) -> None:
+    if run.trace.outcome != "ok" or has_fault(run) or not run.diagnosis.saw_ddp:
         failure = [] if run.diagnosis.is_result else [describe_failure(run.trace)]
         raise AssertionError("\n\n".join(["The run is not known to be healthy.", as_text(run), *failure]))
 
 
-def as_json(run: "Run") -> str:
-    findings = msgspec.to_builtins(run.findings)
+def as_json(run: Diagnosed) -> str:
+    findings = msgspec.to_builtins(run.diagnosis.findings)
     for finding in findings:
         del finding["focus"]  # indexes into a trace that is not here
     checked = run.diagnosis.checked
     report = {
-        "outcome": run.outcome,
-        "error": run.error,
+        "outcome": run.trace.outcome,
+        "error": run.trace.error,
         "findings": findings,
         "saw_ddp": run.diagnosis.saw_ddp,
         "checked": {"models": checked.models, "steps": checked.steps, "ranks": checked.ranks},
-        "limits": run.limits,
+        "limits": run.diagnosis.limits,
     }
     return json.dumps(report, indent=2)
 
 
-def as_text(run: "Run") -> str:
-    parts = [run.trace.setup, *map(str, run.findings)]
-    if run.outcome in ("ok", "interrupted"):
+def as_text(run: Diagnosed) -> str:
+    parts = [run.trace.setup, *map(str, run.diagnosis.findings)]
+    if run.trace.outcome in ("ok", "interrupted"):
         parts.append(_coverage(run))
-    elif run.diagnosis.is_result and not any(finding.severity == "error" for finding in run.findings):
-        parts.append(f"Rank {run.trace.first_failed} failed: {run.error}")
-    return "\n\n".join([*parts, *run.limits])
+    elif run.diagnosis.is_result and not any(
+        finding.severity == "error" for finding in run.diagnosis.findings
+    ):
+        parts.append(f"Rank {run.trace.first_failed} failed: {run.trace.error}")
+    return "\n\n".join([*parts, *run.diagnosis.limits])
 
 
-def _coverage(run: "Run") -> str:
-    """What was checked, so that "nothing was found" can be weighed."""
+def _coverage(run: Diagnosed) -> str:
+    """Say what was checked, and what was not."""
     checked, statuses = run.diagnosis.checked, {rank.status for rank in run.trace.ranks}
     end = "was stopped at --max-steps" if "stopped" in statuses else "ran to its end"
-    end = "was interrupted" if run.outcome == "interrupted" else end
+    end = "was interrupted" if run.trace.outcome == "interrupted" else end
     if not run.diagnosis.saw_ddp:
-        what = "DDP's part" if run.findings else "Nothing"
-        verb = "was not checked" if run.findings else "was checked"
+        what = "DDP's part" if run.diagnosis.findings else "Nothing"
+        verb = "was not checked" if run.diagnosis.findings else "was checked"
         reason = why_no_ddp(run.trace)
         return f"{what} {verb}: no DDP wrapper took part in a forward. The script {end}. {reason}"
     steps = counted(checked.steps, "optimizer step")
@@ -75,7 +85,7 @@ def _coverage(run: "Run") -> str:
         steps = f"{counted(checked.steps, 'step')} of each of {len(checked.optimizers)} optimizers"
     models = listed(checked.models, 7)
     lines = [
-        ("" if run.findings else "Nothing was found. ")
+        ("" if run.diagnosis.findings else "Nothing was found. ")
         + f"The script {end}, after {steps}, with {models} under DDP on {named_ranks(checked.ranks)}."
     ]
     if not checked.backwards:

@@ -1,12 +1,14 @@
 """A finished run: its trace, its diagnosis and its views, in one object."""
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ddpviz.api import report
 from ddpviz.api.failure import describe_failure
 from ddpviz.diagnose import diagnose
-from ddpviz.trace import Diagnosis, Finding, Outcome, Trace, storage
+from ddpviz.trace import Diagnosis, Finding, Outcome, Trace, files, storage
+from ddpviz.trace.sharing import shareable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -77,13 +79,22 @@ class Run:
             raise RankError(self)
         return self
 
-    def save(self, path: storage.StrPath) -> None:
-        """Write the trace as JSON. Return values are arbitrary objects, and are left out."""
-        storage.save(self.trace, path)
+    def save(self, path: storage.StrPath, *, with_output: bool = False) -> None:
+        """Write the trace as JSON, with only what its pictures show, so that it can be shared.
 
-    def save_html(self, path: storage.StrPath) -> None:
-        """Write the pictures as one page that needs no kernel and no network. It opens at the fault."""
-        storage.write_atomically(path, self.picture().page().encode("utf-8", "replace"))
+        `with_output` adds what the ranks printed. Return values are never saved. A file at `path` is
+        replaced only if it is empty or a trace. Any other raises FileExistsError.
+        """
+        shown = "\n".join(_strings_in(Run(shareable(self.trace)).picture().state))
+        storage.save(shareable(self.trace, with_output=with_output, shown=shown), path)
+
+    def save_html(self, path: storage.StrPath, *, with_output: bool = False) -> None:
+        """Write the pictures as one page that needs no kernel and no network. It opens at the fault.
+
+        It leaves out what `save` does, and replaces only an empty file or a page that ddpviz wrote.
+        """
+        page = Run(shareable(self.trace, with_output=with_output)).picture().page()
+        files.write(path, page.encode("utf-8", "replace"), files.PAGE)
 
     def picture(self, name: str | None = None, *, from_start: bool = False) -> "View":
         """The run's pictures, opened on the one that fits its finding, at the fault.
@@ -138,3 +149,11 @@ class RankError(RuntimeError):
 def load(*paths: storage.StrPath) -> Run:
     """Open a saved run. Several paths, or a folder of them, are the ranks of one run."""
     return Run(storage.load(paths))
+
+
+def _strings_in(state: object) -> Iterator[str]:
+    if isinstance(state, str):
+        yield state
+    elif isinstance(state, list | dict):
+        for item in state.values() if isinstance(state, dict) else state:
+            yield from _strings_in(item)

@@ -5,36 +5,34 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpviz.api.rank_file import RankFile
 from ddpviz.api.result import Run
 from ddpviz.diagnose.coverage import limits
 from ddpviz.diagnose.weights import Comparison
 from ddpviz.internals import groups
 from ddpviz.internals.buffer_broadcast import installed_buffer_sync
 from ddpviz.internals.support import require_supported_torch
-from ddpviz.record import Recorder, sigterm
+from ddpviz.record import Recorder
 from ddpviz.trace import EventLog, RankTrace, Trace, storage
 from ddpviz.trace.events import Message
 from ddpviz.trace.first_failure import settle
 from ddpviz.trace.phrases import printable
-
-# The file is rewritten from the bounded log once this many messages have been appended to it.
-REWRITE_AFTER = 20_000
 
 
 class watch:
     """Explain a failure, or a silent fault, in the block that this surrounds.
 
     It adds no collectives. With `save_to`, a folder, each rank keeps `rank<N>.json` up to date
-    there, so that even a hang or an abort leaves a trace for `ddpviz.load`.
+    there, so that even a hang or an abort leaves a trace for `ddpviz.load`. The file holds what
+    `Run.save` would write. If it cannot be written, a line on standard error says so, and the job goes on.
     After the block, `run` holds this rank's own trace and findings.
     """
 
@@ -42,15 +40,13 @@ class watch:
 
     def __init__(self, save_to: storage.StrPath | None = None) -> None:
         require_supported_torch()
-        self._folder = None if save_to is None else Path(save_to).absolute()
-        if self._folder and self._folder.exists() and not self._folder.is_dir():
-            raise NotADirectoryError(
-                f"save_to names a folder for the ranks' traces, but {save_to} is a file."
-            )
+        self._folder = None if save_to is None else os.path.abspath(os.path.expanduser(save_to))
 
     def __enter__(self) -> "watch":
+        self._file: RankFile | None = None
         if self._folder:
-            self._folder.mkdir(parents=True, exist_ok=True)
+            with self._saving():
+                self._file = RankFile(self._folder)
         self._log = EventLog()
         self._rank = RankTrace(rank=0)
         self._trace = Trace(
@@ -60,10 +56,9 @@ class watch:
             buffer_sync=installed_buffer_sync(),
             began_at=time.time(),
             ranks=[self._rank],
+            arguments=sys.argv[1:],
         )
         self._knows_group = False
-        self._file: Path | None = None
-        self._appended = 0
         self._find_group()
         self._recording = ExitStack()
         if outer := Recorder.active():  # under `ddpviz explain` or `run`, or inside another watch
@@ -87,7 +82,8 @@ class watch:
         elif isinstance(error, KeyboardInterrupt | SystemExit):  # a handler of SIGTERM raises the second
             self._rank.status = self._trace.outcome = "interrupted"
         self._save()
-        sigterm.stop_noting()
+        if self._file:
+            self._file.close()
         self.run = Run(self._current())
         report = self._report()
         if report and isinstance(error, Exception):
@@ -109,7 +105,7 @@ class watch:
             *limits(self.run.trace, self.run.findings, Comparison()),
         ]
         if (waiting := self._log.waiting) and not self.run.findings and self._rank.status != "interrupted":
-            how = f'ddpviz.load("{self._folder}")' if self._folder else "watch(save_to=...) and ddpviz.load"
+            how = f'ddpviz.load("{self._folder}")' if self._file else "watch(save_to=...) and ddpviz.load"
             parts.append(
                 f"This rank was in {waiting.op} at {waiting.where}. To see where the others were, use {how}."
             )
@@ -117,19 +113,17 @@ class watch:
 
     def _receive(self, messages: list[Message]) -> None:
         self._log.extend(messages)
-        if self._folder is None and self._knows_group:
-            return
-        was_known = self._knows_group
         self._find_group()
-        self._appended += len(messages)
-        if self._file is None or self._appended > REWRITE_AFTER or was_known != self._knows_group:
-            if self._knows_group:
-                self._save()
+        if not (self._file and self._knows_group):
+            return
+        if self._file.needs_rewrite:
+            self._save()
         else:
-            self._write(lambda file: storage.append(messages, file))
+            with self._saving():
+                self._file.append(messages, self._log.sources)
 
     def _find_group(self) -> None:
-        """The process group may start, and end, inside the block."""
+        """Note this rank's number as soon as there is a process group, which may start inside the block."""
         if self._knows_group:
             return
         if dist.is_initialized():
@@ -148,19 +142,21 @@ class watch:
         return self._trace
 
     def _save(self) -> None:
-        if self._folder:
-            self._file, self._appended = self._folder / f"rank{self._rank.rank}.json", 0
-            self._write(lambda file: storage.save(self._current(), file))
-            self._write(sigterm.note_in)
+        if self._file:
+            with self._saving():
+                self._file.rewrite(self._current())
 
-    def _write(self, write: Callable[[Path], None]) -> None:
-        """A full disk must not end the training that is being watched."""
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        """Report a failure to save, and stop saving. It must not end the training that is being watched."""
         try:
+            yield
+        except Exception as error:
             if self._file:
-                write(self._file)
-        except OSError as error:
-            print(f"ddpviz has stopped saving this rank's trace: {error}", file=sys.stderr)
-            self._folder = self._file = None
+                self._file.close()
+            self._file = None
+            with suppress(OSError):  # standard error may go to the same full disk
+                print(f"ddpviz has stopped saving this rank's trace. {error}", file=sys.stderr)
 
 
 def _attach(error: Exception, report: str) -> None:

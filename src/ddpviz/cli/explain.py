@@ -1,6 +1,5 @@
 """`ddpviz explain`: the findings of a program, for a terminal or as JSON."""
 
-import os
 import signal
 import sys
 import threading
@@ -11,13 +10,12 @@ from pathlib import Path
 
 from ddpviz.api.explain import run_program
 from ddpviz.api.failure import describe_failure
-from ddpviz.api.program import Program
 from ddpviz.api.report import as_json, as_text, exit_status
 from ddpviz.api.result import Run
 from ddpviz.cli.program_arguments import add_program_parser, as_command_errors, program_from
 from ddpviz.cli.terminal import CommandError, Subparsers, plain
 from ddpviz.launch.caller.output import Echo
-from ddpviz.launch.protocol import Command
+from ddpviz.trace import files
 
 
 def add_parser(commands: Subparsers) -> None:
@@ -31,6 +29,7 @@ def add_parser(commands: Subparsers) -> None:
     option = parser.add_argument
     option("--json", action="store_true", help="print one JSON object, and nothing else, on standard output")
     option("--html", type=Path, metavar="FILE", help="also write the run's pictures to this page")
+    option("--with-output", action="store_true", help="put what the program printed into the --html page")
     option(
         "-q", "--quiet", action="store_true", help="do not pass the program's own output on to standard error"
     )
@@ -40,7 +39,11 @@ def add_parser(commands: Subparsers) -> None:
 def explain_program(options: Namespace) -> int:
     program = program_from(options)
     if options.html:
-        _check_page(options.html, program)
+        _check_page(options.html)
+    elif options.with_output:
+        raise CommandError(
+            "--with-output adds the program's output to a page. Name the page with --html FILE."
+        )
     interrupt = None
     with as_command_errors(), _termination_as_interrupt():
         try:
@@ -53,7 +56,7 @@ def explain_program(options: Namespace) -> int:
         _report(run, options.json, interrupt)
     finally:  # the page is written even if nobody reads the report to its end
         if options.html:
-            _write_page(run, options.html)
+            _write_page(run, options.html, options.with_output)
     return 130 if interrupt else exit_status(run)
 
 
@@ -63,7 +66,7 @@ def _show_output(text: str) -> None:
 
 @contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """A job scheduler and `timeout` end a command with SIGTERM."""
+    """Treat SIGTERM as Ctrl-C. A job scheduler and `timeout` end a command with it."""
     if threading.current_thread() is not threading.main_thread():  # which alone may set a handler
         yield
         return
@@ -85,20 +88,21 @@ def _report(run: Run, is_json: bool, interrupt: KeyboardInterrupt | None) -> Non
         print(plain("\n".join([run.trace.setup, *run.limits])), file=sys.stderr)
 
 
-def _write_page(run: Run, page: Path) -> None:
+def _write_page(run: Run, page: Path, with_output: bool) -> None:
     try:
-        run.save_html(page)
+        run.save_html(page, with_output=with_output)
+    except BrokenPipeError:
+        raise
     except OSError as error:
-        raise CommandError(f"Cannot write {page}: {error}") from None
-    print(f"\nThe pictures are in {page}.", file=sys.stderr)
+        raise CommandError(str(error)) from None
+    print(plain(f"\nThe pictures are in {page}."), file=sys.stderr)
 
 
-def _check_page(page: Path, program: Program) -> None:
-    """Before the run, which may be long."""
-    if page.is_dir():
-        raise CommandError(f"--html needs a file name, and {page} is a folder.")
-    words = program.work.words if isinstance(program.work, Command) else [program.work.path]
-    if page.suffix in (".py", ".ipynb") or os.path.realpath(page) in map(os.path.realpath, words):
+def _check_page(page: Path) -> None:
+    """Refuse a wrong --html now, because the run may be long."""
+    if page.suffix in (".py", ".ipynb"):  # most likely --html has taken the script for its FILE
         raise CommandError(f"--html would overwrite {page}. Name the page to write, such as timeline.html.")
-    if not (page.parent.is_dir() and os.access(page.parent, os.W_OK)):
-        raise CommandError(f"Cannot write {page}: {page.parent} is not a folder that can be written to.")
+    try:
+        files.check_can_write(page, files.PAGE)
+    except OSError as error:
+        raise CommandError(str(error)) from None

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ddpviz.cli.terminal import CommandError, Subparsers
-from ddpviz.trace.storage import write_atomically
+from ddpviz.trace.files import write_atomically
 
 FIRST_PAGE = "00_start_here.py"
 DEFAULT_FOLDER = Path("ddpviz-lessons")

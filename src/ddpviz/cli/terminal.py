@@ -15,5 +15,5 @@ class CommandError(Exception):
 
 
 def plain(text: str) -> str:
-    """A script's source and output must not steer the terminal."""
+    """Remove colours and escape control characters, so that a terminal shows the text and obeys none of it."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))

@@ -1,26 +1,27 @@
 """Traces on disk. book/reference/recording.md describes the format."""
 
-import codecs
 import json
-import os
 import re
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
 import msgspec
 
 from ddpviz.trace.event_log import EventLog
 from ddpviz.trace.events import Message
+from ddpviz.trace.files import TRACE, is_kind, naming, write
+from ddpviz.trace.files import StrPath as StrPath
 from ddpviz.trace.first_failure import SIGTERM, settle
-from ddpviz.trace.trace import Trace
+from ddpviz.trace.trace import LEFT_OUT, Trace
 
 FORMAT = "ddpviz-trace"
-VERSION = 2  # format 1 lacks some kinds of event and some fields, and is read as it is
+# Formats 1 and 2 lack some fields, and are read as they are. A reader of format 2 would take
+# standardised samples for raw ones.
+VERSION = 3
 MAX_BYTES = 500_000_000
 # What faulthandler appends under `watch`. It may land in the middle of a line that is being written.
-_SIGTERM_STACK = re.compile(rb"(?:Stack|Thread 0x\w+|Current thread 0x\w+) \(most recent call first\):\r?\n")
-
-StrPath = str | os.PathLike[str]
+_SIGTERM_STACK = re.compile(r"(?:Stack|Thread 0x\w+|Current thread 0x\w+) \(most recent call first\):\r?\n")
 
 
 class TraceError(ValueError):
@@ -37,35 +38,22 @@ class _Document(_Header, kw_only=True):
 
 
 def save(trace: Trace, path: StrPath) -> None:
-    write_atomically(path, _encode(_Document(FORMAT, VERSION, trace=trace)))
+    """Write `trace` as it is. Pass it through `sharing.shareable` first."""
+    write(path, encode(_Document(FORMAT, VERSION, trace=trace)), TRACE)
 
 
 def append(messages: Iterable[Message], path: StrPath) -> None:
-    """Add to the one rank saved at `path`, cheaply enough to do before every collective."""
-    with open(path, "ab") as file:
-        file.write(_encode(list(messages)))
-
-
-def write_atomically(path: StrPath, data: bytes) -> None:
-    """A failure midway leaves the earlier file as it was."""
-    target = Path(path)
-    if target.is_dir():
-        raise IsADirectoryError(f"Cannot write {target}: it is a folder. Name a file in it.")
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {target}: there is no folder {target.parent}.")
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
-        draft.write_bytes(data)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    """Add messages to the file of one rank. This is cheap enough to do before every collective."""
+    with naming(path), open(path, "ab") as file:
+        file.write(encode(list(messages)))
 
 
 def load(paths: Sequence[StrPath]) -> Trace:
     """One saved run, or one file for each rank. A folder stands for the rank files in it."""
     files: list[Path] = []
-    for path in map(Path, paths):
+    for path in (Path(each).expanduser() for each in paths):
         found = sorted(path.glob("rank*.json")) if path.is_dir() else [path]
+        found = [file for file in found if is_kind(file, TRACE)] or found  # the job may keep its own there
         if not found:
             raise TraceError(f"The folder {path} holds no rank*.json file.")
         files += found
@@ -79,11 +67,11 @@ def load(paths: Sequence[StrPath]) -> Trace:
     return trace
 
 
-def _encode(value: object) -> bytes:
+def encode(value: object) -> bytes:
     try:
         return msgspec.json.encode(value) + b"\n"
     except UnicodeEncodeError:  # a path or an output with bytes that were never valid text
-        text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
+        text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False, separators=(",", ":"))
         return text.encode("utf-8", "replace") + b"\n"
 
 
@@ -92,13 +80,11 @@ def _read(path: Path) -> Trace:
         raise TraceError(f"There is no file {path}.")
     if path.stat().st_size > MAX_BYTES:
         raise TraceError(f"{path} is larger than {MAX_BYTES // 10**6} MB, the limit for a trace.")
-    data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    data = path.read_bytes()
     try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            data = data.decode("utf-16").encode()
-        data, *stack = _SIGTERM_STACK.split(data, maxsplit=1)
-        first, *rest = data.strip().split(b"\n")
-        document, batches = (first, rest) if first.rstrip().endswith(b"}") else (data, [])
+        text, *stack = _SIGTERM_STACK.split(data.decode(json.detect_encoding(data), "replace"), maxsplit=1)
+        first, *rest = text.strip().split("\n")
+        document, batches = (first, rest) if first.rstrip().endswith("}") else (text, [])
         header = msgspec.json.decode(document, type=_Header)
         if header.format != FORMAT:
             raise TraceError(f"{path} is JSON, but not a ddpviz trace.")
@@ -116,12 +102,12 @@ def _read(path: Path) -> Trace:
             trace.ranks[0].status, trace.ranks[0].error_type = "interrupted", SIGTERM
         if batches:
             _replay(trace, batches)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise TraceError(f"{path} is damaged, or is not a ddpviz trace: {error}") from None
     return trace
 
 
-def _replay(trace: Trace, batches: list[bytes]) -> None:
+def _replay(trace: Trace, batches: list[str]) -> None:
     rank, log = trace.ranks[0], EventLog()
     log.resume(rank)
     for number, line in enumerate(batches, 1):
@@ -154,5 +140,9 @@ def _merge(traces: list[Trace]) -> Trace:
     ranks = sorted((rank for trace in traces for rank in trace.ranks), key=lambda rank: rank.rank)
     if len({rank.rank for rank in ranks}) < len(ranks):
         raise TraceError("These traces hold the same rank twice. Give one file for each rank of one run.")
-    sources = {file: text for trace in traces for file, text in trace.sources.items()}
+    sources: dict[str, str] = {}
+    for trace in traces:
+        for file, text in trace.sources.items():  # each rank has saved the lines that it needs
+            pairs = zip_longest(sources.get(file, LEFT_OUT).split("\n"), text.split("\n"), fillvalue=LEFT_OUT)
+            sources[file] = "\n".join(known if line == LEFT_OUT else line for known, line in pairs)
     return msgspec.structs.replace(traces[0], ranks=ranks, sources=sources)

@@ -9,6 +9,7 @@ from ddpviz.trace.weights import History
 
 BufferSync = Literal["bump", "preserve"]
 Outcome = Literal["ok", "error", "hang", "crash", "interrupted"]
+LEFT_OUT = "…"  # stands for each line of source that a saved trace does not hold
 
 
 class RankTrace(Struct, kw_only=True):
@@ -46,6 +47,9 @@ class Trace(Struct, kw_only=True):
     ranks: list[RankTrace] = []  # in rank order; fewer than world_size where only some were loaded
     sources: dict[str, str] = {}
     remarks: list[str] = []  # what the launcher has to say about how the program was started
+    arguments: list[str] = []  # the program's; never saved, and taken out of the errors that are
+    # Whether the samples of the batch picture are standardised, and if so, whether the ranks share a scale.
+    standardised: Literal["", "together", "by rank"] = ""
 
     @property
     def failed(self) -> RankTrace | None:
@@ -76,4 +80,5 @@ class Trace(Struct, kw_only=True):
     def code(self, where: Where | None) -> str:
         """The source line at `where`, or "" if it was not recorded."""
         lines = self.sources.get(where.file, "").split("\n") if where else []
-        return lines[where.line - 1].strip() if where and 0 < where.line <= len(lines) else ""
+        code = lines[where.line - 1].strip() if where and 0 < where.line <= len(lines) else ""
+        return "" if code == LEFT_OUT else code

@@ -14,6 +14,11 @@ from ddpviz.views.scenes import OLD_TRACE, Absent, Narration, Scene, aligned, bl
 MAX_RANKS = 8
 MAX_FORWARDS = 3  # side by side
 MAX_STEPS = 24
+_STANDARDISED = {
+    "": "",
+    "together": " The samples and their means are standardised, as this run was saved.",
+    "by rank": " Each rank has standardised its own samples and their means, so do not compare the ranks' rows.",
+}
 
 
 class Strip(Struct):
@@ -146,19 +151,23 @@ class BatchScene:
                 points = self.points.setdefault(row, [Point(at, self.forwards - 1, known[0])])
                 points.append(Point(at, self.forwards, known[1]))
         kind, place = first.layer_type, (column, column)
+        standardised = self.story.trace.standardised
+        prefix = "standardised " if standardised else ""
         if first.over == "ranks":
             sizes = [each.size for each in seen.values()]
             means = [each.mean for each in seen.values() if each.mean is not None]
             if len(means) == self.story.trace.world_size:
                 shared = fmean([mean * size for mean, size in zip(means, sizes, strict=True)]) / fmean(sizes)
-                batches.rings.append(Ring((min(seen), max(seen)), place, at, shared, "mean"))
+                batches.rings.append(Ring((min(seen), max(seen)), place, at, shared, f"{prefix}mean"))
             text = f"{kind} takes one mean and one variance over the samples of all its ranks together."
         else:
             for row, each in seen.items():
-                mean = {"rank": each.mean, "running": next(iter(each.running), None)}.get(each.over)
+                # A standardised event has the running mean, on the samples' scale, as its `mean`.
+                running = each.mean if standardised else next(iter(each.running), None)
+                mean = {"rank": each.mean, "running": running}.get(each.over)
                 if mean is not None or each.over == "sample":
                     label = "running mean" if each.over == "running" else "mean"
-                    batches.rings.append(Ring((row, row), place, at, mean, label))
+                    batches.rings.append(Ring((row, row), place, at, mean, prefix + label))
             text = {
                 "rank": f"{kind} takes a mean and a variance over each rank's own {counted(first.size, 'sample')}.",
                 "sample": f"{kind} normalises each sample by itself, so the rest of the batch makes no difference.",
@@ -166,6 +175,7 @@ class BatchScene:
             }[first.over]
         if first.over in ("rank", "ranks") and first.running:
             text += " It moves `running_mean` towards that mean."
+        text += _STANDARDISED[standardised]
         self.story.add(f"forward {first.call}", f"In forward {first.call}, {text}", first.where)
 
     def _broadcast(self, seen: dict[int, ev.Sync]) -> None:

@@ -1,15 +1,14 @@
 """The gradients that a program would have had if nothing were overwritten, and the file that keeps them."""
 
 import io
-import os
 from dataclasses import dataclass, fields
 from pathlib import Path
 
 import torch
 
 from ddpviz.fixes.programs.gradients import Gradients
-from ddpviz.trace import BufferSync
-from ddpviz.trace.storage import StrPath, write_atomically
+from ddpviz.trace import BufferSync, files
+from ddpviz.trace.files import StrPath
 
 _FORMAT_KEY, _FORMAT = "ddpviz_gradients", 1
 
@@ -34,9 +33,10 @@ class Reference:
         return self.without_broadcast is not None and self.without_broadcast is not self.gradients
 
     def save(self, path: StrPath) -> None:
+        """Raises an OSError that names the file, if the disk is full or the file holds something else."""
         data = io.BytesIO()
         torch.save({_FORMAT_KEY: _FORMAT, **vars(self)}, data)
-        write_atomically(os.path.expanduser(path), data.getvalue())
+        files.write(path, data.getvalue(), files.GRADIENTS)
 
 
 def load_reference(path: StrPath) -> Reference:
@@ -59,16 +59,8 @@ def load_reference(path: StrPath) -> Reference:
 
 
 def check_can_save(path: StrPath) -> None:
-    """Before the runs, which may be long."""
-    file = Path(path).expanduser()
-    if file.is_dir():
-        raise ValueError(f"{file} is a folder. Name the file to write, such as before.pt.")
-    if not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
-        raise ValueError(f"Cannot write {file}: {file.parent} is not a folder that can be written to.")
-    if file.exists() and file.stat().st_size:
-        try:
-            load_reference(file)
-        except ValueError:
-            raise ValueError(
-                f"Saving would overwrite {file}, which holds something else. Name a new file, such as before.pt."
-            ) from None
+    """Raise a ValueError now, before the long runs, if `Reference.save` would refuse this path."""
+    try:
+        files.check_can_write(path, files.GRADIENTS)
+    except OSError as error:
+        raise ValueError(str(error)) from None

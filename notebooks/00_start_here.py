@@ -80,8 +80,11 @@
 #    A hint and a solution are folded under it. Checking needs JupyterLab.
 #
 # Each lesson is a `.py` file that JupyterLab opens as a notebook. When you save, an `.ipynb` file of the same
-# name appears beside it, and holds the outputs. The two are kept in step, so you can open either. To start a
-# lesson afresh, delete both, and run `ddpviz lab` again.
+# name appears beside it, and holds the outputs. The two are kept in step, so you can open either.
+#
+# To start a lesson afresh, open it and choose **File > Close and Shut Down Notebook**. Then run `!ddpviz reset 1`,
+# with the lesson's number, in a new cell on this page. Your old copy stays beside the new one, with `_old1` in
+# its name.
 #
 # ## Check your set-up
 #

@@ -32,14 +32,14 @@ def test_lab_never_overwrites_an_edit_and_restores_what_was_deleted(started, tmp
     main(["lab", str(folder)])
     assert (folder / "01_two_forwards.py").read_text() == "my notes"
     assert (folder / lab.FIRST_PAGE).read_bytes() == (ROOT / "notebooks" / lab.FIRST_PAGE).read_bytes()
-    assert "differ from the originals: 01_two_forwards.py\n" in capsys.readouterr().out
+    assert re.search("differ from the originals: .*01_two_forwards.py", capsys.readouterr().out)
 
 
-def test_lab_in_a_checkout_opens_its_notebooks_and_passes_options_on(started, tmp_path):
-    main(["lab", "--port", "9000", "--no-browser"])
+def test_lab_opens_the_source_by_name_and_passes_options_on(started, tmp_path):
+    main(["lab", str(ROOT / "notebooks"), "--port", "9000", "--no-browser"])
     assert f"--ServerApp.root_dir={ROOT / 'notebooks'}" in started[0]
     assert started[0][-3:] == ["--port", "9000", "--no-browser"]
-    assert list(tmp_path.iterdir()) == []
+    assert list(tmp_path.iterdir()) == [] and not (ROOT / "notebooks" / "jupytext.toml").exists()
 
 
 @pytest.mark.parametrize(

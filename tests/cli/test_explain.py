@@ -1,6 +1,7 @@
 """How `ddpviz explain` runs a script and reports on it. What it finds is the diagnosis's to test."""
 
 import json
+import os
 import textwrap
 
 import pytest
@@ -93,9 +94,28 @@ def test_json_is_all_that_is_printed_however_the_script_was_saved(script, explai
     assert "# données" in finding["explanation"]
 
 
-def test_html_is_written(script, explain, tmp_path):
-    status, _, _ = explain("--html", tmp_path / "t.html", "--buffer-sync", "bump", script(TRAINING), 2, 1)
-    assert status == 1 and "running_mean" in (tmp_path / "t.html").read_text(encoding="utf-8")
+@pytest.mark.parametrize("option", [[], ["--with-output"]])
+def test_html_is_written_with_the_output_only_if_asked(script, explain, tmp_path, option):
+    path = script(TRAINING.replace('"chatter from the script"', '"chatter".upper()'))
+    status, _, _ = explain("--html", tmp_path / "t.html", *option, "--buffer-sync", "bump", path, 2, 1)
+    page = (tmp_path / "t.html").read_text(encoding="utf-8")
+    assert status == 1 and "running_mean" in page and ("CHATTER" in page) == bool(option)
+
+
+def test_html_replaces_no_checkpoint_made_before_the_run_or_during_it(script, explain, tmp_path):
+    file = tmp_path / "model.pt"
+    path = script(f"{TRAINING}open(sys.argv[3], 'w').write('weights')")
+    status, out, err = explain("--html", file, "--nproc-per-node", 1, path, 1, 1, file)
+    assert status == 2 and "Nothing was found" in out and f"would overwrite {file}" in err
+    status, out, err = explain("--html", file, path, 1, 1, file)
+    assert (status, out) == (2, "") and f"would overwrite {file}" in err
+    assert file.read_text() == "weights"
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_names_the_page_and_the_report_is_still_printed(script, explain):
+    status, out, err = explain("--html", "/dev/full", "--buffer-sync", "bump", script(TRAINING), 2, 1)
+    assert status == 2 and "[error] buffer-broadcast" in out and "Cannot write /dev/full: No space" in err
 
 
 def test_a_script_runs_as_under_torchrun(script, explain, tmp_path):
@@ -194,6 +214,7 @@ def test_a_script_that_cannot_be_explained_is_refused(script, explain, text, wor
         (["--timeout", "0", "train.py"], "--timeout must be"),
         (["--max-steps", "0", "train.py"], "--max-steps must be"),
         (["--html", "train.py", "train.py"], "would overwrite"),
+        (["--with-output", "train.py"], "Name the page with --html"),
         (["--html", "nowhere/t.html", "train.py"], "Cannot write"),
     ],
 )

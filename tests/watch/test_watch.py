@@ -97,6 +97,54 @@ def test_it_works_with_no_process_group_and_leaves_other_errors_alone(tmp_path):
     assert ddpviz.load(tmp_path / "rank0.json").error == "'typo'"
 
 
-def test_save_to_must_not_be_a_file():
-    with pytest.raises(NotADirectoryError, match="is a file"):
-        ddpviz.watch(save_to=JOB)
+def train_a_little():
+    """Three backwards, each of which `watch` saves before."""
+    model = DDP(nn.Linear(2, 2))
+    for _ in range(3):
+        model(torch.ones(2)).sum().backward()
+
+
+@pytest.mark.parametrize("when", ["before", "opened before", "meanwhile", "at the end"])
+def test_the_jobs_own_rank_file_is_left_alone_and_the_trace_goes_beside_it(tmp_path, when):
+    own = tmp_path / "rank0.json"
+
+    def job(rank):
+        with contextlib.ExitStack() as stack:
+            if when == "before":
+                own.write_text('{"loss": 1}')
+            log = stack.enter_context(own.open("a")) if when == "opened before" else None
+            with ddpviz.watch(tmp_path):
+                train_a_little()
+                if when == "meanwhile":
+                    own.write_text('{"loss": 1}')
+                train_a_little()
+                if when == "at the end":
+                    own.write_text('{"loss": 1}')
+                if log:
+                    log.write('{"loss": 1}')
+
+    assert ddpviz.run(job, world_size=1, record=False, device="cpu").outputs == [""]
+    assert own.read_text() == '{"loss": 1}'
+    assert ddpviz.load(tmp_path).outcome == "ok" and (tmp_path / "rank0.ddpviz.json").exists()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files")
+@pytest.mark.parametrize(
+    ("trouble", "words"),
+    [("file", "is a file"), ("below", "Not a directory"), ("full", "rank0.json: File too large")],
+)
+def test_a_file_that_cannot_be_written_never_ends_the_training(tmp_path, trouble, words):
+    (tmp_path / "file").write_text("mine")
+
+    def job(rank):
+        import resource
+
+        if trouble == "full":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+        with ddpviz.watch(tmp_path / trouble.replace("below", "file/below")) as watched:
+            train_a_little()
+        return watched.run.outcome
+
+    run = ddpviz.run(job, world_size=1, record=False, device="cpu")
+    assert run.results == ["ok"] and run.outputs[0].count("stopped saving") == 1 and words in run.outputs[0]
+    assert (tmp_path / "file").read_text() == "mine"

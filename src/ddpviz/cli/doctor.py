@@ -17,6 +17,7 @@ from ddpviz.api.failure import describe_failure
 from ddpviz.api.result import Run
 from ddpviz.api.run import run_unchecked
 from ddpviz.cli import lab
+from ddpviz.cli.lessons import source_folder
 from ddpviz.cli.terminal import Subparsers
 from ddpviz.internals.support import UnsupportedTorch
 from ddpviz.launch.caller.processes import METHOD_VARIABLE, start_method
@@ -160,7 +161,7 @@ def _packages() -> Iterator[Line]:
     if loading.outcome != "ok":
         fix = lab.how_to_install(["--upgrade", "torchvision"])
         yield Line("FAIL", "Packages", f"torchvision does not load. {loading.error}\n{fix}")
-    yield Line("ok", "Lessons", str(lab.lessons()))
+    yield Line("ok", "Lessons", str(source_folder()))
 
 
 def _use_torchvision(rank: int) -> None:

@@ -9,11 +9,9 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
+from ddpviz.cli.lessons import FIRST_PAGE, copy_lessons, learners_folder, source_folder
 from ddpviz.cli.terminal import CommandError, Subparsers
-from ddpviz.trace.files import write_atomically
 
-FIRST_PAGE = "00_start_here.py"
-DEFAULT_FOLDER = Path("ddpviz-lessons")
 # Import name, and the name to install it by.
 COURSE_PACKAGES = {
     "jupyterlab": "jupyterlab",
@@ -25,10 +23,7 @@ COURSE_PACKAGES = {
     "torchvision": "torchvision",
 }
 
-_PACKAGE = Path(__file__).resolve().parents[1]
 JUPYTER = Path(__file__).with_name("jupyter")  # settings for this one JupyterLab, not the user's others
-_PACKAGED = _PACKAGE / "lessons"
-_CHECKOUT = _PACKAGE.parents[1] / "notebooks"
 
 
 def add_parser(commands: Subparsers) -> None:
@@ -36,7 +31,7 @@ def add_parser(commands: Subparsers) -> None:
         "lab",
         help="open the lessons in JupyterLab",
         usage="ddpviz lab [DIR] [JUPYTERLAB OPTIONS...]",
-        description="Copy the lessons to DIR and open them. Files that are there already are left alone.",
+        description="Copy the lessons to DIR and open them. Files that you have changed are left alone.",
         epilog="Options such as --no-browser and --port 9000 are passed on to JupyterLab.",
     )
     parser.add_argument(
@@ -44,13 +39,13 @@ def add_parser(commands: Subparsers) -> None:
         nargs="?",
         type=Path,
         metavar="DIR",
-        help="default: a checkout's own notebooks/, or else ./ddpviz-lessons",
+        help="default: ddpviz-lessons, in the clone or else in the working folder",
     )
     parser.set_defaults(run=lambda options: lab(options.folder, options.passed_on))
 
 
 def split_off_jupyters_options(words: list[str]) -> tuple[list[str], list[str]]:
-    """After `lab DIR`, or a `lab` with no DIR, the words are JupyterLab's: its `--port 9000` is no folder."""
+    """Split the words into ddpviz's and JupyterLab's, so that the 9000 of `--port 9000` is not taken for DIR."""
     if words[:1] != ["lab"] or {"-h", "--help"} & set(words):
         return words, []
     own = 2 if words[1:] and not words[1].startswith("-") else 1
@@ -64,16 +59,16 @@ def lab(folder: Path | None, options: list[str]) -> int:
     # JupyterLab would take it for a file to open, and the lessons would go somewhere else.
     if folder is None and options[-2:-1] == ["--no-browser"] and not options[-1].startswith("-"):
         raise CommandError(f"Name the folder before the options: ddpviz lab {options[-1]} --no-browser")
-    source = lessons()
-    folder = (folder or (source if source == _CHECKOUT else DEFAULT_FOLDER)).expanduser().resolve()
-    if folder != source:
+    folder = learners_folder(folder)
+    if folder != source_folder():  # which authors open by name, to edit the lessons themselves
         try:
-            copied, kept = copy_lessons(source, folder)
+            copied, kept = copy_lessons(folder)
         except OSError as error:
             raise CommandError(f"Cannot put the lessons in {folder}: {error.strerror or error}.") from None
         print(f"The lessons are in {folder} ({len(copied)} files copied now).", flush=True)
         if kept:
-            print(f"Left as they are, though they differ from the originals: {', '.join(kept)}", flush=True)
+            print(f"Left as they are, though they differ from the originals: {', '.join(kept)}")
+            print("`ddpviz reset LESSON` gives you the original, and keeps your copy.", flush=True)
     os.chdir(folder)
     command = [sys.executable, "-m", "jupyterlab", *address, f"--ServerApp.root_dir={folder}"]
     command += [f"--LabApp.default_url=/lab/tree/{FIRST_PAGE}", *options]
@@ -82,35 +77,8 @@ def lab(folder: Path | None, options: list[str]) -> int:
     os.execve(sys.executable, command, jupyter_environment())
 
 
-def lessons() -> Path:
-    for folder in (_PACKAGED, _CHECKOUT):
-        if any(folder.glob("*.py")):
-            return folder
-    raise CommandError("This installation of ddpviz has no lessons in it. Install it again.")
-
-
-def copy_lessons(source: Path, folder: Path) -> tuple[list[str], list[str]]:
-    """Copy what is missing. Returns the names copied, and those that are there with other contents."""
-    if folder.exists() and not folder.is_dir():
-        raise CommandError(f"{folder} is a file. Name a folder for the lessons.")
-    files = {path.relative_to(source): path for path in sorted(source.rglob("*")) if path.is_file()}
-    files.setdefault(Path("jupytext.toml"), JUPYTER / "jupytext.toml")
-    copied, kept = [], []
-    for name, original in files.items():
-        if name.suffix == ".ipynb" or any(part.startswith((".", "__pycache__")) for part in name.parts):
-            continue
-        target, contents = folder / name, original.read_bytes()
-        if not os.path.lexists(target):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(target, contents)
-            copied.append(name.as_posix())
-        elif not target.is_file() or target.read_bytes() != contents:
-            kept.append(name.as_posix())
-    return copied, kept
-
-
 def jupyter_environment() -> dict[str, str]:
-    """Puts our settings and kernel first. Jupyter takes the kernel's "python" to mean its own."""
+    """The environment in which Jupyter finds ddpviz's settings and kernel before the user's."""
     first = {
         "JUPYTER_CONFIG_PATH": JUPYTER,
         "JUPYTER_PATH": JUPYTER,

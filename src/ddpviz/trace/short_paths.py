@@ -27,10 +27,11 @@ class ShortPaths:
         is_too_high = Path(working) in (*Path(home).parents, Path(working).parent)
         self._working = "" if is_too_high else working
         folders = {self._working: ".", home: "~"}
-        self._folders = [
-            (re.compile(rf"(?<![\w.]){re.escape(folder)}(?![\w.-])"), short)
-            for folder, short in folders.items()
-            if len(Path(folder).parts) > 1
+        folders = {folder: short for folder, short in folders.items() if len(Path(folder).parts) > 1}
+        self._folders = [(_pattern(folder, r"\w."), short) for folder, short in folders.items()]
+        # Outside quotes, a path with a space can be found whole only if it is one of these.
+        self._spaced = [
+            (_pattern(folder, r"\w.'\""), short) for folder, short in folders.items() if " " in folder
         ]
         self._sources: dict[str, str] = {}
 
@@ -58,9 +59,8 @@ class ShortPaths:
             path, quote = match["quoted"] or match["bare"], match["quote"] or ""
             return f"{quote}{self._sources.get(path) or self._short(path)}{quote}"
 
-        # Outside quotes, only a known folder can be found whole if its name has a space.
-        for folder, short in self._folders:
-            text = folder.sub(short, text) if r"\ " in folder.pattern else text
+        for folder, short in self._spaced:
+            text = folder.sub(short, text)
         return self.in_source(_PATH.sub(shorten, text))
 
     def _short(self, file: str) -> str:
@@ -71,11 +71,17 @@ class ShortPaths:
             return f"<cell {cell[1]}>"
         if installed := _PACKAGES.match(path):
             return installed[1]
-        if library := _LIBRARY.match(path):
-            return f"{PYTHON}/{library[1]}"
         if working and f"{path}/".startswith(f"{working}/"):
             return path[len(working) + 1 :] or "."
+        if library := _LIBRARY.match(path):
+            return f"{PYTHON}/{library[1]}"
         if path.count("/") < 2 and path.startswith("/") and "." not in path:  # "/" in a message, or /tmp
             return file
         is_home = re.fullmatch(r"(\w:)?/(home|Users)/[^/]+/?", path) or self.in_source(file) == "~"
         return "~" if is_home else f".../{path.rstrip('/').rpartition('/')[2]}"
+
+
+def _pattern(folder: str, not_after: str) -> re.Pattern[str]:
+    """Matches `folder` with any separators, as code on Windows may double them or turn them round."""
+    path = r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", folder)))
+    return re.compile(rf"(?<![{not_after}]){path}(?![\w.-])")

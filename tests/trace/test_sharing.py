@@ -129,10 +129,11 @@ def test_a_saved_run_gives_the_same_findings_and_excerpts(run, name):
     assert excerpts(loaded) == excerpts(run) != set()
 
 
-@pytest.mark.parametrize("name", ["timeline", "graph", "wrapper", "reducer", "collectives"])
-def test_a_saved_run_gives_the_same_pictures(run, name):
+def test_a_saved_run_gives_the_same_pictures(run):
     def drawn(run):
-        return run.picture(name).text.partition("rank 0 printed")[0].partition("Rank 0 printed")[0].strip()
+        state = run.picture().state
+        tracks = [track for track in state["run"]["tracks"] if track["role"] != "input"]
+        return tracks, [each for each in state["pictures"] if each["name"] != "batch"]
 
     assert drawn(ddpviz.load("run.json")) == drawn(run)
 

@@ -98,13 +98,12 @@ def test_it_works_with_no_process_group_and_leaves_other_errors_alone(tmp_path):
 
 
 def train_a_little():
-    """Three backwards, each of which `watch` saves before."""
     model = DDP(nn.Linear(2, 2))
     for _ in range(3):
         model(torch.ones(2)).sum().backward()
 
 
-@pytest.mark.parametrize("when", ["before", "opened before", "meanwhile", "at the end"])
+@pytest.mark.parametrize("when", ["before", "opened before", "meanwhile", "appended", "at the end"])
 def test_the_jobs_own_rank_file_is_left_alone_and_the_trace_goes_beside_it(tmp_path, when):
     own = tmp_path / "rank0.json"
 
@@ -117,6 +116,9 @@ def test_the_jobs_own_rank_file_is_left_alone_and_the_trace_goes_beside_it(tmp_p
                 train_a_little()
                 if when == "meanwhile":
                     own.write_text('{"loss": 1}')
+                if when == "appended":
+                    with own.open("a") as file:
+                        file.write('{"loss": 1}')
                 train_a_little()
                 if when == "at the end":
                     own.write_text('{"loss": 1}')

@@ -14,6 +14,7 @@ from ddpviz.trace.sharing import Redactor
 
 # The file is rewritten from the bounded log once this many messages have been appended to it.
 REWRITE_AFTER = 20_000
+_HEAD_BYTES = 300  # enough to hold the time at which the trace began
 
 
 class RankFile:
@@ -28,6 +29,7 @@ class RankFile:
         self._redactor = Redactor(sys.argv[1:])
         self._path = ""
         self._size = 0  # after the last write
+        self._head = b""
         self._appended = 0
 
     @property
@@ -37,9 +39,12 @@ class RankFile:
     def rewrite(self, trace: Trace) -> None:
         """Replace the file with `trace`, which holds one rank."""
         if not self._is_as_written():
+            self._withdraw()
             self._path = self._free_path(trace.ranks[0].rank)
         storage.save(self._redactor.trace(trace), self._path)
         self._size, self._appended = os.path.getsize(self._path), 0
+        with open(self._path, "rb") as file:
+            self._head = file.read(_HEAD_BYTES)
         sigterm.note_in(Path(self._path))
 
     def append(self, messages: list[Message], sources: Mapping[str, str]) -> None:
@@ -56,6 +61,17 @@ class RankFile:
             return os.path.getsize(self._path) == self._size
         except OSError:
             return False
+
+    def _withdraw(self) -> None:
+        """If the job has appended its own lines to the trace, leave it a file with only those lines."""
+        if files.is_kind(self._path, files.TRACE) and os.path.getsize(self._path) > self._size:
+            with open(self._path, "r+b") as file:  # in place, as the job may hold it open
+                if file.read(_HEAD_BYTES) == self._head:
+                    file.seek(self._size)
+                    jobs_own = file.read()
+                    file.seek(0)
+                    file.write(jobs_own)
+                    file.truncate()
 
     def _free_path(self, rank: int) -> str:
         usual, other = (os.path.join(self._folder, f"rank{rank}{end}") for end in (".json", ".ddpviz.json"))

@@ -15,7 +15,7 @@ from ddpviz.trace.storage import encode
 from ddpviz.trace.trace import LEFT_OUT, RankTrace, Trace
 
 # The size of the excerpt of source beside each step of a picture.
-EXCERPT_HEIGHT, EXCERPT_WIDTH = 7, 200
+EXCERPT_LINES, EXCERPT_WIDTH = 7, 200
 _QUOTED_WIDTH = 160  # of a line in a finding
 _SHORTEST_ARGUMENT = 4
 
@@ -153,8 +153,8 @@ class Redactor:
     def _needed_lines(self, name: str, lines: list[str], shown: str | None) -> str:
         near = set(self._callers[name])
         for number in self._lines[name]:
-            first = max(1, min(number - EXCERPT_HEIGHT // 2, len(lines) - EXCERPT_HEIGHT + 1))
-            near.update(range(first, first + EXCERPT_HEIGHT))
+            first = max(1, min(number - EXCERPT_LINES // 2, len(lines) - EXCERPT_LINES + 1))
+            near.update(range(first, first + EXCERPT_LINES))
         kept = [LEFT_OUT] * len(lines)
         for number in near.intersection(range(1, len(lines) + 1)):
             line = self._paths.in_source(lines[number - 1])

@@ -53,7 +53,8 @@ def load(paths: Sequence[StrPath]) -> Trace:
     files: list[Path] = []
     for path in (Path(each).expanduser() for each in paths):
         found = sorted(path.glob("rank*.json")) if path.is_dir() else [path]
-        found = [file for file in found if is_kind(file, TRACE)] or found  # the job may keep its own there
+        # The job may keep its own files of such names there. `watch` then saves rank<N>.ddpviz.json.
+        found = [file for file in found if is_kind(file, TRACE)] or found
         if not found:
             raise TraceError(f"The folder {path} holds no rank*.json file.")
         files += found

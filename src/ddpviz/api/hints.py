@@ -33,7 +33,7 @@ _GPU_CODE = re.compile(
 def add_hint(seen: Finished, program: Program, subcommand: str) -> None:
     """Adds a remark to the trace. Where it is certain that the program cannot run so, raises ScriptError."""
     trace, missed_a_gpu = seen.trace, seen.asked_for_gpu and not seen.has_gpu
-    trace.arguments = list(program.work.words[1:] if isinstance(program.work, Command) else program.work.args)
+    note_arguments(trace, program)
     failed = trace.failed if trace.outcome == "error" else None
     said = f"{failed.error_type}: {failed.error}" if failed else ""
     if failed and program.emulate_gpus and (_NO_CUDA.search(said) or _GPU_CODE.search(said)):
@@ -79,6 +79,12 @@ def add_hint(seen: Finished, program: Program, subcommand: str) -> None:
         trace.remarks.append(
             f"The program {', and '.join(reasons)}. Run this instead:\n    {better.command_line(subcommand)}"
         )
+
+
+def note_arguments(trace: Trace, program: Program) -> None:
+    """Tell the trace which words to take out of its errors when it is saved."""
+    work = program.work
+    trace.arguments = list(work.words[1:] if isinstance(work, Command) else work.args)
 
 
 def has_wrapper(trace: Trace) -> bool:

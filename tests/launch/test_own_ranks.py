@@ -19,7 +19,7 @@ import torch
 from support.netns import loopback_only
 
 import ddpviz
-from ddpviz.api.explain import run_program
+from ddpviz.api.explain import Series, run_in_series, run_program
 from ddpviz.api.program import describe_program
 from ddpviz.cli import main
 
@@ -138,7 +138,8 @@ def test_what_the_context_yields_comes_back_from_each_rank(write):
         program = describe_program(
             write(f"mp.start_processes(train, (2, 1, 9), 2, start_method={method!r})"), max_steps=2
         )
-        assert run_program(program, count_steps, record=False).results == [[0, 0], [1, 1]]
+        with Series(program) as series:
+            assert run_in_series(program, series, count_steps, record=False).results == [[0, 0], [1, 1]]
 
 
 @pytest.mark.parametrize(
@@ -320,3 +321,45 @@ def test_the_command_that_is_offered_instead_finds_the_fault(write, capfd, main_
     offered = next(line.strip() for line in lines if line.startswith("    ddpviz explain"))
     assert offered == f"ddpviz explain {flags} --buffer-sync bump train.py 'a b'"
     assert main(shlex.split(offered)[1:]) == 1
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "mp.spawn(train, nprocs=2)",
+        "mp.spawn(train, (3,), nprocs=3) if int(os.environ.get('WORLD_SIZE', 1)) else None",
+        "os.environ.get('LOCAL_RANK'); mp.spawn(train, nprocs=2)",
+        PROCESSES.format("fork", 0, ""),
+        PROCESSES.format("fork", 1, "train(0)"),
+    ],
+    ids=["spawn", "reads the world size", "reads its rank", "processes", "the parent is rank 0"],
+)
+def test_the_lines_before_a_script_starts_its_ranks_run_once(write, start):
+    run = unchecked(write(f"os.makedirs('run1'); os.system('echo once >> count')\n{start}"))
+    assert (
+        fault_of(run) == AT_FAULT and Path("count").read_text().split() == ["once"] and not run.trace.remarks
+    )
+
+
+def test_ranks_that_a_script_starts_get_its_own_variables_and_not_torchruns(write):
+    check = "assert [os.getenv(name) for name in ('RANK', 'WORLD_SIZE', 'MASTER_PORT')] == [None, '2', '9']"
+    main = f"""
+        os.environ["WORLD_SIZE"] = "2"
+        os.environ.setdefault("MASTER_PORT", "9")
+        mp.spawn(train, (2, 1, 1, {check!r}), 2)
+    """
+    assert unchecked(write(main)).outcome == "ok"
+
+
+def test_a_script_that_counts_computers_by_world_size_is_started_again_and_says_so(write):
+    run = unchecked(write("mp.spawn(train, (2 * int(os.environ.get('WORLD_SIZE', 1)),), 2)"))
+    assert fault_of(run) == AT_FAULT and run.trace.world_size == 2 and "ran twice" in run.limits[-1]
+
+
+def test_a_rank_may_wait_for_another_before_it_joins(write):
+    main = """
+        open(os.environ["RANK"], "w").close()
+        while not os.path.exists("1"): time.sleep(0.01)
+        train(int(os.environ["RANK"]))
+    """
+    assert fault_of(unchecked(write(main))) == AT_FAULT

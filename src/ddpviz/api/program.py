@@ -30,6 +30,12 @@ class Program:
     max_steps: int | None = None
     emulate_gpus: bool = False
     slurm: bool = False
+    keep_files: bool = False
+
+    @property
+    def writes_its_files(self) -> bool:
+        """A run that is cut short would leave checkpoints of a model that has hardly been trained."""
+        return self.keep_files or self.max_steps is None
 
     def command_line(self, subcommand: str = "explain") -> str:
         """What to type in a terminal to start this program in this way."""
@@ -52,6 +58,7 @@ FLAGS = {
     "buffer_sync": "--buffer-sync",
     "timeout": "--timeout",
     "max_steps": "--max-steps",
+    "keep_files": "--keep-files",
 }
 
 
@@ -66,6 +73,7 @@ def describe_program(
     max_steps: int | None = None,
     emulate_gpus: bool = False,
     slurm: bool = False,
+    keep_files: bool = False,
 ) -> Program:
     """Takes what `ddpviz.explain` takes. What cannot be run raises a ValueError that says why."""
     check_options(world_size, buffer_sync, timeout)
@@ -89,9 +97,8 @@ def describe_program(
         _check_script(Path(work.path))
     else:
         raise TypeError("Name one program: the path of a script, or module=, or command=.")
-    return Program(
-        work, int(world_size), buffer_sync, float(timeout), max_steps, bool(emulate_gpus), bool(slurm)
-    )
+    switches = bool(emulate_gpus), bool(slurm), bool(keep_files)
+    return Program(work, int(world_size), buffer_sync, float(timeout), max_steps, *switches)
 
 
 def _command(command: Sequence[object], args: Sequence[object]) -> Command:

@@ -62,6 +62,12 @@ def add_program_parser(
         metavar="N",
         help=f"stop once an optimizer has taken N steps, with the outcome ok{default}",
     )
+    option(
+        "--keep-files",
+        action="store_true",
+        help="let the program write its checkpoints and logs, and reach its experiment tracker"
+        + (", in every run" if max_steps else ", even with --max-steps"),
+    )
     option("-m", "--module", action="store_true", help="the program is a module, as for python -m")
     option("--standalone", action="store_true", help=argparse.SUPPRESS)
     option("--nnodes", default="1", help=argparse.SUPPRESS)

@@ -15,7 +15,6 @@ from ddpviz.fixes.programs.comparison import SWITCHABLE, compare_fixes, prove_ed
 from ddpviz.fixes.programs.results import ProgramTable, Proof
 from ddpviz.fixes.table import Table
 from ddpviz.fixes.training_loop import Data, TrainingLoop
-from ddpviz.fixes.verdicts import Row as Row  # released as ddpviz.experiments.Row
 from ddpviz.trace import BufferSync
 from ddpviz.trace.fixes import COMPARED
 from ddpviz.trace.storage import StrPath
@@ -66,6 +65,7 @@ def compare(
     max_steps: int | None = None,
     emulate_gpus: bool = False,
     slurm: bool = False,
+    keep_files: bool = False,
     save: StrPath | None = None,
     against: StrPath | None = None,
 ) -> Table | Proof:
@@ -84,7 +84,7 @@ def compare(
     overwritten. After an edit, `against` names that file, and the result has one `verdict`.
 
     `progress(done, total, fix)` is called as each fix ends, possibly from another thread. Without it, a cell
-    shows a progress bar. Setting the event `cancel` raises `ddpviz.launch.Cancelled`.
+    shows a progress bar. Setting the event `cancel` raises `ddpviz.Cancelled`.
     """
     if progress is not None and not callable(progress):
         raise TypeError("progress must be a function, called as progress(done, total, fix).")
@@ -118,6 +118,7 @@ def compare(
         max_steps=steps if max_steps is None else max_steps,
         emulate_gpus=emulate_gpus,
         slurm=slurm,
+        keep_files=keep_files,
     )
     if against is not None:
         return prove_edit(program, against, cancel)

@@ -1,11 +1,10 @@
-"""What the caller and the processes of a run say to each other, as pickles on pipes."""
+"""The messages that the caller and the processes of a run send each other, over multiprocessing's connections."""
 
-import pickle
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
 from ddpviz.trace import BufferSync
 
@@ -18,6 +17,7 @@ HOOK_VARIABLE = "DDPVIZ_FOLLOW_HOOK"
 ADDRESS_VARIABLE = "DDPVIZ_FOLLOW_ADDRESS"
 KEY_VARIABLE = "DDPVIZ_FOLLOW_KEY"
 FOLDER_VARIABLE = "DDPVIZ_FOLLOW_FOLDER"
+SERIES_VARIABLE = "DDPVIZ_FOLLOW_SERIES"  # set only where the program's files are not kept
 
 
 class ScriptError(ValueError):
@@ -52,6 +52,13 @@ class Job:
     around: bytes | None = None  # a packed function that gives a context manager for each rank to enter
     sends_prints: bool = False
     rank: int | None = None  # None where the program starts its own ranks, and numbers them
+    series: str | None = (
+        None  # a folder of the caller's, for several runs. The ranks remove it if it is killed
+    )
+    keeps_files: bool = True
+    starts_own_ranks: bool | None = None  # of a script, if an earlier run has shown it
+    # For the first copy of a script where that is not known: each launcher's variable, and its value otherwise.
+    alone: dict[str, str | None] | None = None
     # The rest describes the caller at the moment of the run.
     is_forked: bool = False  # where ranks are forks, so may their children be
     scratch: str = ""
@@ -78,6 +85,10 @@ class Setup:
     asked_for_gpu: bool = False
     has_gpu: bool = False  # known once the program has asked, or has failed
     remarks: list[str] = field(default_factory=list)
+    # What the first copy of a script has done.
+    read_rank: bool = False
+    read_world_size: bool = False
+    own_ranks: int | None = None  # how many it is starting; 0 where it does not say
 
 
 @dataclass
@@ -92,7 +103,7 @@ class Stack:
 
 
 class StartsOwnRanks(Exception):
-    """The program was started once for each rank, but it starts its ranks itself."""
+    """A script starts its own ranks, and cannot carry on as it was started."""
 
 
 @dataclass
@@ -128,24 +139,10 @@ def sigterm_note(job: Job, pid: int) -> Path:
     return Path(job.scratch, f"sigterm-{pid}")
 
 
-def send(pipe: IO[bytes], message: object) -> None:
-    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
-    pipe.flush()
-
-
-def receive(pipe: IO[bytes]) -> Iterator[Any]:
+def receive(connection: Any) -> Iterator[Any]:
     """Each message, until the other side is gone. A kill can cut the last one short."""
     while True:
         try:
-            yield pickle.load(pipe)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            return
-
-
-def receive_from(channel: Any) -> Iterator[Any]:
-    """The same, from a connection of multiprocessing's."""
-    while True:
-        try:
-            yield channel.recv()
+            yield connection.recv()
         except (EOFError, OSError):
             return

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 
+from ddpviz.api.explain import Series
 from ddpviz.api.failure import describe_failure
 from ddpviz.api.program import Program
 from ddpviz.api.report import as_text
@@ -45,7 +46,15 @@ def compare_fixes(
 ) -> ProgramTable:
     if save is not None:
         check_can_save(save)
-    trials = Trials(program, cancel)
+    with Series(program) as series:
+        table = _compare_fixes(Trials(program, series, cancel), fixes, save, progress)
+        return replace(table, notes=(*table.notes, *series.remark_on_files()))
+
+
+def _compare_fixes(
+    trials: Trials, fixes: list[str], save: StrPath | None, progress: Callable[[int, int, str], object]
+) -> ProgramTable:
+    program = trials.program
     original, protected = _original_and_protected(trials)
     trace, steps = original.run.trace, program.max_steps or 0
     if protected is None:
@@ -106,7 +115,13 @@ def prove_edit(program: Program, against: StrPath, cancel: threading.Event | Non
     reference = load_reference(against)
     # The edit must hold under the behaviour that showed the fault, and over the same steps.
     buffer_sync = program.buffer_sync or reference.buffer_sync
-    trials = Trials(replace(program, buffer_sync=buffer_sync, max_steps=reference.max_steps), cancel)
+    program = replace(program, buffer_sync=buffer_sync, max_steps=reference.max_steps)
+    with Series(program) as series:
+        proof = _prove_edit(Trials(program, series, cancel), reference, against)
+        return replace(proof, notes=(*proof.notes, *series.remark_on_files()))
+
+
+def _prove_edit(trials: Trials, reference: Reference, against: StrPath) -> Proof:
     edited = trials.start(
         Treatment(
             weighs_ranks=reference.weighs_ranks, follows=reference.gradients, tolerance=reference.tolerance

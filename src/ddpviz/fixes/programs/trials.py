@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ddpviz.api.explain import run_program
+from ddpviz.api.explain import Series, run_in_series
 from ddpviz.api.program import Program
 from ddpviz.api.result import Run
 from ddpviz.fixes.blame import how_it_ended, own_fault
@@ -113,17 +113,28 @@ def is_same(checksum: float | None, other: float | None) -> bool:
 
 
 class Trials:
-    def __init__(self, program: Program, cancel: threading.Event | None) -> None:
-        self.program, self._cancel = program, cancel
+    def __init__(self, program: Program, series: Series, cancel: threading.Event | None) -> None:
+        self.program, self._series, self._cancel = program, series, cancel
+        self._is_first = True
 
     def start(self, treatment: Treatment) -> Trial:
         began = time.monotonic()
         # A vocabulary that is built from a set of strings would otherwise differ in each new interpreter.
         environment = {"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")}
         around = partial(treated, treatment)
-        run = run_program(
-            self.program, around, cancel=self._cancel, environment=environment, subcommand="compare"
+        run = run_in_series(
+            self.program,
+            self._series,
+            around,
+            cancel=self._cancel,
+            environment=environment,
+            subcommand="compare",
         )
+        if self._is_first and (changed := self._series.changed_files()):
+            raise ValueError(
+                f"{changed}\nSo no fix was tried. Compare in a copy of the folder, with --keep-files."
+            )
+        self._is_first = False
         ranks = [notes for notes in run.results if notes is not None]
         if run.outcome == "ok":  # each fix that hangs costs a timeout, and a whole run shows what is enough
             enough = max(_SHORTEST_TIMEOUT, 5 * (time.monotonic() - began))

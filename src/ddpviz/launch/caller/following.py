@@ -1,4 +1,4 @@
-"""Takes the calls of the processes that a program starts: on a socket file, or on Windows a named pipe."""
+"""Accepts a connection from each Python process that a program starts: on a socket file, or a named pipe."""
 
 import os
 import secrets
@@ -31,7 +31,7 @@ class Follower:
         self._thread: threading.Thread | None = None
 
     def with_hook(self, variables: dict[str, str]) -> dict[str, str]:
-        """Makes each Python process that inherits these call back as it imports torch."""
+        """Adds the variables that make each Python process connect as it imports torch."""
         # `python` and `torchrun` are to be those that ddpviz is installed for, activated or not.
         for folder in (sysconfig.get_path("scripts"), os.path.dirname(sys.executable)):
             if folder not in variables.get("PATH", "").split(os.pathsep)[:1]:

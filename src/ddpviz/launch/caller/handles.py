@@ -1,4 +1,4 @@
-"""The caller's hold on one process: threads that drain its pipes, and what they have heard."""
+"""One process of a run, as the caller sees it: threads that read its pipes, and what it has reported."""
 
 import os
 import signal
@@ -25,8 +25,6 @@ from ddpviz.launch.protocol import (
     Setup,
     Stack,
     receive,
-    receive_from,
-    send,
     sigterm_note,
 )
 from ddpviz.trace import EventLog, RankTrace
@@ -132,6 +130,7 @@ class Started(Handle):
     def __init__(self, process: Process, job: Job, news: threading.Event, echo: Echo | None) -> None:
         super().__init__(job, news, echo)
         self._process = process
+        self._may_begin = threading.Event()
         self._pid: int | None = None
         self._is_gone = False
         self._lock = threading.Lock()
@@ -146,16 +145,22 @@ class Started(Handle):
     def is_starting(self) -> bool:
         return super().is_starting and not isinstance(self.job.work, Command)
 
+    def begin(self) -> None:
+        """Until this is called, the process waits for its job."""
+        self.began_at = self.last_progress = time.monotonic()
+        self._may_begin.set()
+
     def ask_for_stack(self) -> None:
         if self.setup:  # so the job has been read, and this write cannot block
             with suppress(OSError, ValueError):
-                send(self._process.orders, "stack")
+                self._process.orders.send("stack")
 
     def kill(self) -> None:
         with self._lock:
             if self._killed:
                 return
             self._killed = True
+            self._may_begin.set()
             if not self._pid:
                 self._process.orders.close()  # which withdraws the request for a process
                 return
@@ -179,8 +184,10 @@ class Started(Handle):
             self._pid = pid
             if self._killed:
                 kill_group(pid)
+        self._may_begin.wait()
         with suppress(OSError, ValueError):
-            send(self._process.orders, self.job)
+            if not self._killed:
+                self._process.orders.send(self.job)
         code = self._process.wait_for_exit()
         self._is_gone = True
         self._died_at, by_itself = time.time(), self._listening and not self._killed
@@ -247,7 +254,7 @@ class Followed(Handle):
     def _read_reports(self) -> None:
         with suppress(OSError):
             self._channel.send(self.job)
-        self._hear(receive_from(self._channel))
+        self._hear(receive(self._channel))
         self._died_at = time.time()
         if self._listening and not self._killed and not self.ending:
             note = sigterm_note(self.job, self._process.pid)

@@ -12,7 +12,8 @@ import time
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import IO, Protocol, cast
+from multiprocessing import Pipe
+from typing import IO, Any, Protocol, cast
 
 import psutil
 
@@ -30,8 +31,8 @@ class StartError(RuntimeError):
 class Process(Protocol):
     """A process that waits for a Job on `orders`."""
 
-    orders: IO[bytes]
-    reports: IO[bytes]
+    orders: Any  # this and `reports` are connections of multiprocessing's
+    reports: Any
     output: IO[bytes]
 
     def wait_for_pid(self) -> int: ...
@@ -86,15 +87,14 @@ class _ForkServer:
 
 
 class _Forked:
-    def __init__(self, fork_server: _ForkServer, libraries: list[str], scratch: str) -> None:
+    def __init__(self, fork_server: _ForkServer, libraries: list[str], folders: list[str | None]) -> None:
         self._fork_server = fork_server
-        orders, reports, output, status = (os.pipe() for _ in range(4))
-        self.orders: IO[bytes] = os.fdopen(orders[1], "wb")
-        self.reports: IO[bytes] = os.fdopen(reports[0], "rb")
+        (orders, self.orders), (self.reports, reports) = Pipe(duplex=False), Pipe(duplex=False)
+        output, status = os.pipe(), os.pipe()
         self.output: IO[bytes] = os.fdopen(output[0], "rb")
         self._status = os.fdopen(status[0], "rb")
-        theirs = [orders[0], reports[1], output[1], status[1]]
-        request = pickle.dumps((libraries, scratch))
+        theirs = [_descriptor(orders), _descriptor(reports), output[1], status[1]]
+        request = pickle.dumps((libraries, folders))
         assert len(request) <= REQUEST_BYTES
         with suppress(OSError):  # a dead fork server shows in wait_for_pid
             socket.send_fds(fork_server.control, [request], theirs)
@@ -125,17 +125,19 @@ class _Forked:
 
 class _Spawned:
     def __init__(self, variables: dict[str, str], libraries: list[str] | None) -> None:
+        (orders, self.orders), (self.reports, reports) = Pipe(duplex=False), Pipe(duplex=False)
+        theirs = _descriptor(orders), _descriptor(reports)
         self.process = subprocess.Popen(
             _python("ddpviz.launch.rank.main", libraries),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            stdin=theirs[0],
+            stdout=theirs[1],
             stderr=subprocess.PIPE,
             env=variables,
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        self.orders = cast(IO[bytes], self.process.stdin)
-        self.reports = cast(IO[bytes], self.process.stdout)
+        for pipe in theirs:
+            os.close(pipe)
         self.output = cast(IO[bytes], self.process.stderr)
 
     def wait_for_pid(self) -> int:
@@ -147,6 +149,17 @@ class _Spawned:
     def discard(self) -> None:
         self.process.kill()
         self.process.communicate()
+
+
+def _descriptor(end: Any) -> int:
+    """Turns one end of a pipe into a file descriptor, to give to a new process."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        handle, end._handle = end.fileno(), None
+        return msvcrt.open_osfhandle(handle, 0)
+    with end:
+        return os.dup(end.fileno())
 
 
 def without_torch() -> Process:
@@ -164,10 +177,11 @@ class ProcessPool:
         self._loaded_under: object = None
         self._used: set[str] = set()
 
-    def take(self, count: int, scratch: str) -> list[Process]:
+    def take(self, count: int, folders: list[str | None]) -> list[Process]:
+        """The fork server removes `folders` if the caller is killed."""
         with self._lock:
             if fork_server := self._load(count):
-                return [_Forked(fork_server, self._libraries(), scratch) for _ in range(count)]
+                return [_Forked(fork_server, self._libraries(), folders) for _ in range(count)]
             return [self._spares.pop(0) for _ in range(count)]
 
     def warm_up(self) -> None:

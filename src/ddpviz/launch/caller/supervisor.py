@@ -1,10 +1,7 @@
 """Watches the processes of one run until it is over, and leaves nothing of them behind."""
 
 import os
-import secrets
-import shutil
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -19,7 +16,8 @@ from ddpviz.launch.caller.output import Echo
 from ddpviz.launch.caller.processes import StartError, pool, start_method, without_torch
 from ddpviz.launch.caller.traces import Finished, Stop, assemble, jobs_among, world_size_of
 from ddpviz.launch.pickling import cell_sources
-from ddpviz.launch.protocol import Command, Job, StartsOwnRanks, is_launcher
+from ddpviz.launch.protocol import SERIES_VARIABLE, Command, Job, Script, StartsOwnRanks, is_launcher
+from ddpviz.launch.scratch import new_folder_name, remove_scratch
 from ddpviz.trace import first_failure
 
 # All in seconds.
@@ -30,10 +28,14 @@ LINGER_AFTER_SUCCESS = 1.0
 LINGER_AFTER_FAILURE = 0.25
 GRACE = 3.0  # after a failure, for the other ranks to meet the same one
 STACK_WAIT = 2.0
+WAIT_FOR_PEERS = 3.0  # a first copy that knows its rank and is this long idle may be waiting for the others
 TICK = 0.05
 ECHO_EVERY = 0.5
 
-LONGEST_TEMPORARY_FOLDER = 70  # the path of a socket file in it must fit 104 bytes
+_STARTED_TWICE = (
+    "The script starts its own ranks, but had taken their number from torchrun's variables. So it was started "
+    "again, and its first lines ran twice. To start it once, give it as a command: -- python SCRIPT"
+)
 
 
 class Cancelled(Exception):
@@ -57,9 +59,12 @@ def execute(job: Job, cancel: threading.Event | None = None, echo: Echo | None =
     def supervise() -> None:
         try:
             try:
-                outcome.set_result(attempt(as_ranks=not isinstance(job.work, Command)))
+                finished = attempt(as_ranks=not (isinstance(job.work, Command) or job.starts_own_ranks))
             except StartsOwnRanks:
-                outcome.set_result(attempt(as_ranks=False))
+                finished = attempt(as_ranks=False)
+                for each in finished if job.keeps_files else []:
+                    each.trace.remarks.append(_STARTED_TWICE)
+            outcome.set_result(finished)
         except BaseException as error:
             outcome.set_exception(error)
         done.set()
@@ -96,20 +101,14 @@ class _Attempt:
         cancel: threading.Event | None,
         echo: Echo | None,
     ) -> None:
-        self._run_id = secrets.token_hex(6)
-        temporary = tempfile.gettempdir()
-        if (
-            len(os.fsencode(temporary)) > LONGEST_TEMPORARY_FOLDER
-            and os.name == "posix"
-            and not isinstance(job.work, bytes)
-        ):
-            temporary = "/tmp"
         self._is_own_scratch = not job.scratch
         # A function's ranks make this folder, as only they can remove it if the caller is killed.
-        self._job = replace(job, scratch=job.scratch or os.path.join(temporary, f"ddpviz-{self._run_id}"))
+        self._job = replace(job, scratch=job.scratch or new_folder_name())
         self._as_ranks, self._interrupted, self._cancel, self._echo = as_ranks, interrupted, cancel, echo
         self._news = threading.Event()
-        self._started: list[Handle] = []
+        self._started: list[Started] = []
+        self._held: list[Started] = []  # copies of a script that wait to see what the first one does
+        self._is_undecided = as_ranks and isinstance(job.work, Script) and job.starts_own_ranks is None
         self._followed: list[Handle] = []
 
     @property
@@ -131,14 +130,17 @@ class _Attempt:
             if follower:
                 follower.close()
             for step in ("stop_listening", "kill", "wait_until_gone"):
-                for handle in self._handles:
+                for handle in (*self._handles, *self._held):
                     getattr(handle, step)()
             if self._is_own_scratch:
-                shutil.rmtree(job.scratch, ignore_errors=True)
+                remove_scratch(job.scratch)
             if not isinstance(job.work, Command):
                 endings = [handle.ending for handle in self._started if handle.ending]
                 pool.prepare(job.world_size, (name for ending in endings for name in ending.imported))
-        return assemble(job, self._handles, stop, stopped_at)
+        finished = assemble(job, self._handles, stop, stopped_at)
+        if any(handle.joined_at for handle in self._handles):
+            finished[-1].started_own_ranks = not self._as_ranks
+        return finished
 
     def _start(self, follower: Follower | None) -> None:
         job, port = self._job, environment.free_port()
@@ -150,31 +152,69 @@ class _Attempt:
             shared["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(job.world_size)))
         if job.slurm:
             shared = environment.with_scontrol(shared, job.scratch)
+        if job.series and not job.keeps_files:
+            shared[SERIES_VARIABLE] = job.series
         if follower:
             shared = follower.with_hook(shared)
-            for_followed = replace(
-                job, rank=0 if self._as_ranks else None, environment=shared, sends_prints=True
-            )
+            for_followed = replace(job, rank=None, environment=shared, sends_prints=True)
 
             def on_call(channel: Any, pid: int) -> None:
                 self._followed.append(Followed(channel, pid, for_followed, self._news, self._echo))
 
             follower.start(on_call)
-        is_command = isinstance(job.work, Command)
-        processes = (without_torch() for _ in range(count)) if is_command else pool.take(count, job.scratch)
+        if isinstance(job.work, Command):
+            processes = [without_torch() for _ in range(count)]
+        else:
+            processes = pool.take(count, [job.scratch, job.series])
         for number, process in enumerate(processes):
             variables = {}
             if job.slurm:
                 variables = environment.as_srun_sets(number, count, job.world_size, port)
             elif self._as_ranks:
-                variables = environment.as_torchrun_sets(number, count, port, self._run_id)
+                variables = environment.as_torchrun_sets(number, count, port, os.path.basename(job.scratch))
             own = replace(job, rank=number if self._as_ranks else None, environment=shared | variables)
-            self._started.append(Started(process, own, self._news, self._echo))
+            if self._is_undecided and number == 0:
+                alone = environment.as_srun_sets(0, 1, job.world_size, port) if job.slurm else shared
+                own.alone = {name: alone.get(name) for name in variables}
+            self._held.append(Started(process, own, self._news, self._echo))
+        self._release(1 if self._is_undecided else count)
+
+    def _release(self, count: int) -> None:
+        for handle in self._held[:count]:
+            handle.begin()
+            self._started.append(self._held.pop(0))
+
+    def _notice_own_ranks(self, now: float) -> None:
+        """Decides whether a script is one rank or starts its own, as soon as its first copy shows it."""
+        first = self._started[0]
+        if not (setup := first.setup):
+            return
+        sizes = [handle.setup.world_size for handle in self._followed if handle.setup and handle.joined_at]
+        if self._is_undecided:
+            has_ended = first.ended_at is not None
+            needs_no_peers = has_ended and not first.joined_at and (first.has_failed or not setup.read_rank)
+            if setup.own_ranks is not None or sizes or (needs_no_peers and self._held):
+                self._is_undecided = self._as_ranks = False
+                first.job.rank = None
+            elif first.joined_at or has_ended or (setup.read_rank and self._idle(now) > WAIT_FOR_PEERS):
+                self._is_undecided = False
+                self._release(len(self._held))
+        # It may have taken WORLD_SIZE for its number of computers, and would then wait for the others' ranks.
+        expected = setup.own_ranks or self._job.world_size
+        if sizes and (self._as_ranks or (setup.read_world_size and max(sizes) > expected)):
+            raise StartsOwnRanks
+
+    def _idle(self, now: float) -> float:
+        if any(handle.is_starting for handle in self._handles):
+            return 0
+        return now - max(handle.last_progress for handle in self._handles)
 
     def _watch(self) -> Stop:
         while True:
             self._news.clear()
-            now, handles = time.monotonic(), self._handles
+            now = time.monotonic()
+            self._notice_own_ranks(now)
+            handles = self._handles
             if self._cancel and self._cancel.is_set():
                 raise Cancelled("The run was cancelled.")
             if self._interrupted.is_set():
@@ -187,11 +227,13 @@ class _Attempt:
                 return "over"
             if any(now - handle.began_at > START_LIMIT for handle in starting):
                 raise TimeoutError(f"The ranks did not start within {START_LIMIT:g} s.")
-            if not starting and now - max(handle.last_progress for handle in handles) > self._job.timeout:
+            if self._idle(now) > self._job.timeout:
                 return "stalled"
             self._news.wait(TICK)
 
     def _are_ranks_done(self, now: float) -> bool:
+        if self._is_undecided and self._started[0].setup:  # it ended a moment ago
+            return False
         ended = {handle: now - handle.ended_at for handle in self._started if handle.ended_at is not None}
         if len(ended) == len(self._started):
             return True

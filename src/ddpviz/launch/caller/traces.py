@@ -23,6 +23,7 @@ class Finished:
     asked_for_gpu: bool
     has_gpu: bool
     was_interrupted: bool = False
+    started_own_ranks: bool | None = None  # None where the run did not show it
 
 
 def jobs_among(handles: Sequence[Handle]) -> list[dict[int, Handle]]:

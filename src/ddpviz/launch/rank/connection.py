@@ -1,18 +1,18 @@
-"""A process's line to the caller."""
+"""A process's connection to the caller."""
 
 import io
 import os
-import shutil
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from multiprocessing import connection as connections
 from typing import Any, NoReturn
 
 from ddpviz.launch.process_tree import kill_descendants, kill_group
-from ddpviz.launch.protocol import ADDRESS_VARIABLE, KEY_VARIABLE, Job, receive, receive_from, send
+from ddpviz.launch.protocol import ADDRESS_VARIABLE, KEY_VARIABLE, Job, receive
 from ddpviz.launch.rank.tracebacks import current_stack
+from ddpviz.launch.scratch import remove_scratch
 
 
 class Connection:
@@ -20,12 +20,12 @@ class Connection:
         self._orders, self._write = orders, write
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._scratch: str | None = None
+        self._folders: list[str | None] = []
 
     @classmethod
     def on_standard_streams(cls) -> "Connection":
         """For a process that the caller started, with pipes for orders and reports as input and output."""
-        connection = cls(receive(os.fdopen(os.dup(0), "rb")), partial(send, os.fdopen(os.dup(1), "wb")))
+        connection = cls(receive(_pipe(0)), _pipe(1).send)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         os.dup2(2, 1)
@@ -35,17 +35,17 @@ class Connection:
     @classmethod
     def dial(cls, variables: dict[str, str]) -> "Connection":
         """For a process that the program started."""
-        from multiprocessing.connection import Client
-
         try:
-            channel = Client(variables[ADDRESS_VARIABLE], authkey=variables[KEY_VARIABLE].encode())
+            channel = connections.Client(
+                variables[ADDRESS_VARIABLE], authkey=variables[KEY_VARIABLE].encode()
+            )
             channel.send(os.getpid())
         except (OSError, EOFError):
             print("The ddpviz run that this process belongs to is over.", file=sys.stderr, flush=True)
             os._exit(1)
         if hasattr(os, "register_at_fork"):  # a fork's copy would hide this process's death
             os.register_at_fork(after_in_child=channel.close)
-        return cls(receive_from(channel), channel.send)
+        return cls(receive(channel), channel.send)
 
     @property
     def is_ours(self) -> bool:
@@ -54,7 +54,7 @@ class Connection:
 
     def wait_for_job(self) -> Job:
         job: Job = next(self._orders, None) or self._leave()
-        self._scratch = job.scratch
+        self._folders = [job.scratch, job.series]
         threading.Thread(target=self._obey, name="ddpviz orders", daemon=True).start()
         return job
 
@@ -90,10 +90,17 @@ class Connection:
     def _leave(self) -> NoReturn:
         """The caller is gone, so nobody else will clear up."""
         kill_descendants(self._pid)
-        if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        remove_scratch(*self._folders)
         kill_group(self._pid)
         os._exit(1)
+
+
+def _pipe(fd: int) -> Any:
+    if sys.platform == "win32":
+        import msvcrt
+
+        return connections.PipeConnection(msvcrt.get_osfhandle(os.dup(fd)))
+    return connections.Connection(os.dup(fd))
 
 
 def _unbuffered(fd: int) -> io.TextIOWrapper:

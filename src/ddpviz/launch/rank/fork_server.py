@@ -3,7 +3,6 @@
 import os
 import pickle
 import select
-import shutil
 import signal
 import socket
 import traceback
@@ -14,11 +13,12 @@ from ddpviz.launch.process_tree import kill_descendants, kill_group
 from ddpviz.launch.protocol import REQUEST_BYTES
 from ddpviz.launch.rank.main import main as run_rank
 from ddpviz.launch.rank.preload import preload
+from ddpviz.launch.scratch import remove_scratch
 
 
 class _Child(NamedTuple):
     status: int  # the pipe on which the caller learns its process id, and later its exit code
-    scratch: str
+    folders: list[str | None]
 
 
 def main(control_fd: int) -> None:
@@ -39,14 +39,14 @@ def main(control_fd: int) -> None:
         request, pipes, _, _ = socket.recv_fds(control, REQUEST_BYTES, 4)
         if not request:
             break
-        libraries, scratch = pickle.loads(request)
+        libraries, folders = pickle.loads(request)
         preload(libraries)
         orders, reports, output, status = pipes
         # No order comes before the process id, so a readable pipe is one that the caller gave up.
         if select.select([orders], [], [], 0)[0]:
             os.close(status)
         elif pid := os.fork():
-            children[pid] = _Child(status, scratch)
+            children[pid] = _Child(status, folders)
             _tell(status, pid)
         else:
             try:
@@ -90,5 +90,5 @@ def _abandon(children: dict[int, _Child]) -> None:
         kill_group(pid)
     for pid, child in children.items():
         os.waitpid(pid, 0)
-        shutil.rmtree(child.scratch, ignore_errors=True)
+        remove_scratch(*child.folders)
     os._exit(0)

@@ -9,7 +9,6 @@ import faulthandler
 import gc
 import io
 import linecache
-import multiprocessing
 import os
 import sys
 import threading
@@ -22,6 +21,7 @@ from ddpviz.launch.rank.command import run_command
 from ddpviz.launch.rank.connection import Connection
 from ddpviz.launch.rank.preload import preload
 from ddpviz.launch.rank.tracebacks import failure, format_error
+from ddpviz.launch.scratch import use_scratch
 
 
 def main(libraries: list[str] | None) -> NoReturn:
@@ -93,8 +93,7 @@ def _take_callers_place(job: Job) -> None:
     sys.path[:] = job.path
     linecache.cache.update(job.cells)
     os.makedirs(job.scratch, mode=0o700, exist_ok=True)
-    # DataLoader workers keep sockets in a temporary folder, which a killed rank would leave behind.
-    multiprocessing.current_process()._config["tempdir"] = job.scratch  # type: ignore[attr-defined]
+    use_scratch(job.scratch, None if job.keeps_files or isinstance(job.work, Command) else job.series)
     builtins.input = _no_input
 
 

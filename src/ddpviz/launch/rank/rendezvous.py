@@ -49,7 +49,8 @@ def meet_through_files(job: Job, on_join: Callable[[int, int], None], on_leave: 
         yield file_store(job.scratch, f"store-{name}-{_turn(job.scratch, name, rank)}"), rank, world_size
 
     def init_process_group(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        os.environ["GLOO_SOCKET_IFNAME"] = job.environment["GLOO_SOCKET_IFNAME"]  # a program may name "ib0"
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # a program may name its cluster's "ib0"
+            os.environ[name] = job.environment[name]
         given = signature(original).bind(*args, **kwargs).arguments
         if given.get("store") is not None and given.get("rank", -1) >= 0:
             on_join(given["rank"], given.get("world_size", 1))

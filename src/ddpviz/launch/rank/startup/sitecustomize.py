@@ -20,6 +20,9 @@ def _follow() -> None:
         # A process may have kept the variables of a run that is over.
         if os.path.isdir(os.environ.get("DDPVIZ_FOLLOW_FOLDER", "")):
             _start()
+        elif "DDPVIZ_FOLLOW_SERIES" in os.environ:  # its writes would reach the user's files
+            sys.stderr.write("The ddpviz run that this process belongs to is over.\n")
+            os._exit(1)
 
 
 def _start() -> None:

@@ -5,11 +5,12 @@ They have loaded torch and have run nothing, so they are what a new interpreter 
 
 import multiprocessing.util
 import os
-import pickle
+import signal
 import socket
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
 from typing import Any
 
 from ddpviz.internals.patching import wrapped
@@ -17,44 +18,57 @@ from ddpviz.launch.protocol import receive
 
 MOST_FILES = 200  # that one message can carry, with room to spare
 
+_waiting: dict[int, socket.socket] = {}  # by process id
+_parent = 0
 
-def stand_by(count: int) -> str | None:
+
+def fork_ahead(count: int) -> str | None:
     """Returns None at once. In each child it returns once that is spawned, with the code to run."""
-    waiting: list[tuple[int, socket.socket]] = []
+    global _parent
+    _parent = os.getpid()
     for _ in range(count):
         ours, theirs = socket.socketpair()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about threads: the only other one waits for an order
             pid = os.fork()
         if not pid:
-            for line in (ours, *(line for _, line in waiting)):
+            for line in (ours, *_waiting.values()):
                 line.close()
+            _waiting.clear()
             return _wait_to_be_spawned(theirs)
         theirs.close()
-        waiting.append((pid, ours))
-    parent = os.getpid()
+        _waiting[pid] = ours
 
     def spawn(original: Callable[..., int], python: Any, words: Sequence[Any], files: Sequence[int]) -> int:
         is_plain = os.fsdecode(python) == sys.executable and words[-1] == "--multiprocessing-fork"
         numbers = sorted({0, 1, 2, *map(int, files)})
-        if not (waiting and is_plain and os.getpid() == parent and len(numbers) <= MOST_FILES):
+        if not (_waiting and is_plain and os.getpid() == _parent and len(numbers) <= MOST_FILES):
             return original(python, words, files)
-        pid, line = waiting.pop(0)
-        with line:
-            socket.send_fds(line, [b"!"], numbers)
-            line.sendall(pickle.dumps((numbers, words[-2], dict(os.environ))))
+        pid, line = _waiting.popitem()
+        socket.send_fds(line, [b"!"], numbers)
+        with Connection(line.detach()) as connection:
+            connection.send((numbers, words[-2], dict(os.environ)))
         return pid
 
     multiprocessing.util.spawnv_passfds = wrapped(multiprocessing.util.spawnv_passfds, spawn)
     return None
 
 
+def dismiss() -> None:
+    """Ends the children that still wait."""
+    while _waiting and os.getpid() == _parent:
+        pid, line = _waiting.popitem()
+        line.close()
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+
+
 def _wait_to_be_spawned(line: socket.socket) -> str:
     import fcntl
 
-    with line, line.makefile("rb") as rest:
-        _, files, _, _ = socket.recv_fds(line, 1, MOST_FILES)
-        numbers, code, variables = next(receive(rest), None) or os._exit(0)
+    _, files, _, _ = socket.recv_fds(line, 1, MOST_FILES)
+    with Connection(line.detach()) as connection:
+        numbers, code, variables = next(receive(connection), None) or os._exit(0)
     # Each must have the number that it has in the parent, which another of them may have now.
     out_of_the_way = [fcntl.fcntl(file, fcntl.F_DUPFD, numbers[-1] + 1) for file in files]
     for file in files:

@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 
 from ddpviz.internals.patching import wrapped
 from ddpviz.launch.protocol import Job, Refusal, ScriptError, StartsOwnRanks, is_launcher, sigterm_note
-from ddpviz.launch.rank import followed
+from ddpviz.launch.rank import exits, fast_spawn
 from ddpviz.launch.rank.connection import Connection
+from ddpviz.launch.rank.first_copy import LaunchersVariables
 from ddpviz.launch.rank.observer import Observer
 from ddpviz.launch.rank.rendezvous import meet_through_files
 
@@ -19,21 +20,33 @@ from ddpviz.launch.rank.rendezvous import meet_through_files
 _BELOW_A_RANK = "DDPVIZ_FOLLOW_BELOW_A_RANK"
 
 
-class Participant:
+class ProgramProcess:
     def __init__(self, job: Job, connection: Connection) -> None:
         self.observer = Observer(job, connection)
         self.has_joined = self._has_ended = self._is_followed = False
+        self._variables: LaunchersVariables | None = None  # until a first copy has shown what it is
 
     def begin(self, is_followed: bool) -> None:
         self._is_followed = is_followed
-        if is_followed:
-            self.observer.setup.rank = None
-        followed.current = self
+        self.observer.setup.rank = None
+        exits.listeners[:] = [self.end]
         self.observer.emulate()
         meet_through_files(self.observer.job, self._join, lambda: self.observer.update(has_left=True))
         # A launcher trains nothing, and the recorder would cost it seconds of imports.
         if _BELOW_A_RANK not in os.environ and not (is_followed and is_launcher(sys.orig_argv[:3])):
             self.observer.record()
+        if (alone := self.observer.job.alone) is not None:
+            self._variables = LaunchersVariables(alone, self.observer.update)
+
+    def start_own_ranks(self, count: int = 0) -> None:
+        """A script that was started as a rank is about to start ranks itself."""
+        if self.has_joined or self.observer.job.rank is None:
+            return
+        if self._variables is None:
+            self.refuse(StartsOwnRanks())
+        self._variables.take_away()
+        self._variables = self.observer.job.rank = None
+        self.observer.update(own_ranks=count)
 
     def refuse(self, error: Exception) -> NoReturn:
         """No exception is raised here, as the program could catch it."""
@@ -61,14 +74,22 @@ class Participant:
             connection = Connection.dial(self.observer.job.environment)
             connection.wait_for_job()
             self._is_followed, self._has_ended, self.has_joined = True, False, False
-            self.observer.setup.rank = None
+            self.observer.setup.rank = self.observer.job.rank = None
             self.observer.carry_on_in_fork(connection)
 
     def _join(self, rank: int, world_size: int) -> None:
         self._connect()
-        if self.observer.job.rank is not None:
-            self._check_is_as_started(rank, world_size)
+        job = self.observer.job
+        is_as_started = (rank, world_size) == (job.rank, job.world_size)
+        chose_its_rank = bool(self._variables) and not self.observer.setup.read_rank
+        if (chose_its_rank or not is_as_started) and multiprocessing.active_children():
+            self.start_own_ranks()
+        if job.rank is not None and not is_as_started:
+            self._refuse_other_rank(rank, world_size)
         if not self.has_joined:
+            if self._variables:
+                self._variables.keep()
+                fast_spawn.dismiss()
             self.has_joined = True
             os.environ[_BELOW_A_RANK] = "1"
             self._notice_errors_in_a_pool()
@@ -77,25 +98,19 @@ class Participant:
             self.observer.record(after_imports=True)
         self.observer.update(has_left=False)
 
-    def _check_is_as_started(self, rank: int, world_size: int) -> None:
+    def _refuse_other_rank(self, rank: int, world_size: int) -> NoReturn:
         job = self.observer.job
-        if self._is_followed or (
-            (rank, world_size) != (job.rank, job.world_size) and multiprocessing.active_children()
-        ):
-            self.refuse(StartsOwnRanks())
         name = os.path.basename(sys.argv[0])
         if world_size != job.world_size:
             problem = (
                 f"asks init_process_group for a world size of {world_size}, but {job.world_size} ranks were "
                 f"started. Use --nproc-per-node {world_size} (in Python, world_size={world_size})."
             )
-        elif rank != job.rank:
+        else:
             problem = (
                 f"tells init_process_group that rank {job.rank} is rank {rank}. "
                 "Let it read the rank from the RANK environment variable, as it would under torchrun."
             )
-        else:
-            return
         self.refuse(ScriptError(f"{name} {problem}"))
 
     def _notice_sigterm(self) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ddpviz.api import notebook
-from ddpviz.api.hints import add_hint, has_wrapper
+from ddpviz.api.hints import add_hint, has_wrapper, note_arguments
 from ddpviz.api.own_files import Snapshot
 from ddpviz.api.program import Program, describe_program
 from ddpviz.api.result import Run
@@ -158,6 +158,7 @@ def run_in_series(
             f"and this is job {number + 1}."
         )
     if jobs[-1].was_interrupted:
+        note_arguments(runs[number].trace, program)
         raise interrupt_of(runs[number])
     add_hint(jobs[number], program, subcommand)
     return runs[number]

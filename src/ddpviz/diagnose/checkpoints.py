@@ -45,7 +45,7 @@ def _describe(trace: ParsedTrace, group: list[tuple[ParsedRank, Recomputed]]) ->
 
 
 def _why(trace: ParsedTrace, rank: ParsedRank, event: Recomputed) -> tuple[str, TensorId | None, list[str]]:
-    """What changed between the two runs of the block, with the fixes for that."""
+    """Says what changed between the two runs of the block. Also returns the tensor, and the ids of the fixes."""
     span = event.forward - 1, event.index
     latest_first = reversed(rank.between(Write, *span))
     writes = [write for write in latest_first if write.by == "user" and write.change.tensor.is_lasting]

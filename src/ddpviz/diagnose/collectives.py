@@ -64,7 +64,7 @@ def _find_mismatch(trace: ParsedTrace) -> tuple[Round, Calls] | None:
 
 
 def _beside_join(trace: ParsedTrace, rounds: list[Round]) -> Round | None:
-    """A `join()` that not every rank entered, or the first call that a rank in one did not answer."""
+    """Finds a `join()` that some rank did not enter, or else the first call that `join()` could not answer."""
     joined = [rank.waiting for rank in trace.ranks if rank.waiting and rank.waiting.purpose == "join"]
     for found in rounds:
         if found.first.op == JOIN_BLOCK and found.absent:
@@ -175,7 +175,7 @@ def _describe_order(trace: ParsedTrace, calls: Calls) -> Finding:
 
 
 def _why(trace: ParsedTrace, call: Waiting, calls: Calls, is_evaluating: bool) -> tuple[str, list[str]]:
-    """What sent the ranks different ways, as far as the trace shows it, and the fixes for that."""
+    """Says why the ranks made different calls, if the trace shows it. Also returns the ids of the fixes."""
     if call.op == JOIN_BLOCK:
         why = "Inside join(), each forward makes one more collective, which the others did not make."
         return why, ["join-everywhere"]

@@ -23,7 +23,7 @@ def called_from(trace: Trace, where: Where | None, other: Where | None = None) -
 
 
 def quoted(trace: Trace, sentence: str, where: Where | None) -> str:
-    """A sentence that ends in a place, with the source line under it."""
+    """Ends the sentence with the file and line, and puts the source line under it."""
     code = trace.code(where)
     if len(code) > MAX_LINE:
         code = code[:MAX_LINE] + " ..."

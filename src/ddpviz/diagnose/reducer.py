@@ -1,4 +1,4 @@
-"""Faults where DDP's reducer got other gradients than it expected."""
+"""Explains faults in which DDP's reducer got other gradients than it expected."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Faults where something wrote to a tensor that backward needed."""
+"""Explains faults in which something wrote to a tensor that backward needed."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -202,7 +202,7 @@ def _fixes(trace: ParsedTrace, overwritten: Overwritten) -> list[Fix]:
         case "hidden-write" | "user-inplace" if save.tensor.role == "parameter":
             if write.op.startswith("embedding"):
                 return advise("renorm-after-step", "clone-weight")
-            # A layer that updates it in every forward has no later moment to do so.
+            # The write cannot be moved after backward if the layer makes it in every forward.
             in_forward = write.layer == save.layer and overwritten.called_between(save.index, write.index)
             return advise("clone-before-use" if in_forward else "write-later", buffer=attribute)
         case "hidden-write" if write.op == OUTSIDE_WRITE:

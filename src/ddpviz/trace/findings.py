@@ -32,7 +32,7 @@ Remedy = Fix
 
 
 class Focus(Struct, frozen=True):
-    """Where a timeline should open: event indexes on one rank."""
+    """Where the pictures should open. `save`, `write` and `end` are indexes of this rank's events."""
 
     rank: int
     tensor: TensorId | None = None

@@ -36,7 +36,7 @@ _FRAMEWORKS = [
 
 
 def framework_of(modules: list[str]) -> Framework:
-    """From the modules that were on the stack as the wrapper was made."""
+    """Recognises the framework by the Python modules that were on the stack when the wrapper was made."""
     for framework in _FRAMEWORKS:
         if any(f"{module}.".startswith(f"{own}.") for module in modules for own in framework.modules):
             return framework

@@ -47,7 +47,7 @@ class InPlaceError(NamedTuple):
 
     @property
     def versions(self) -> str:
-        """As torch words them."""
+        """The two versions, in the words of torch's message."""
         return f"is at version {self.version}; expected version {self.expected}"
 
 
@@ -74,17 +74,17 @@ def is_collective_timeout(message: str | None) -> bool:
 
 
 def is_lost_peer(message: str | None) -> bool:
-    """Such an error only follows from another: some other rank left first."""
+    """Whether the error only says that another rank left first."""
     return says(message, "lost-peer", "socket-closed")
 
 
 def is_peers_fault(message: str | None) -> bool:
-    """A collective failed because another rank did not come, left, or brought something else."""
+    """Whether a collective failed because another rank never came, had left, or had a different model."""
     return is_collective_timeout(message) or is_lost_peer(message) or says(message, "unequal-models")
 
 
 def cure_for(message: str | None) -> str | None:
-    """For an error that is the install's fault, and not the program's."""
+    """Gives advice if the error comes from the installed PyTorch, and not from the program."""
     if not says(message, "no-gloo-device"):
         return None
     return (

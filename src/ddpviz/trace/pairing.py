@@ -84,7 +84,7 @@ def first_mismatch(ranks: Sequence[RankTrace], all_rounds: list[Round]) -> Round
     """The first round in which the ranks made different calls, or one call with different sizes."""
     pending = {(rank.waiting.channel, rank.waiting.number) for rank in ranks if rank.waiting}
     for found in all_rounds:
-        # Unequal shapes that hold as many bytes do get through.
+        # A call with unequal shapes still succeeds if they hold the same number of bytes.
         is_pending = (found.first.channel, found.first.number) in pending or not pending
         if not is_joining(found) and (found.has_unlike_calls or (found.unequal_shapes and is_pending)):
             return found

@@ -39,7 +39,7 @@ class Reading(Struct, tag_field="kind", tag="reading", omit_defaults=True):
 
     @property
     def moment(self) -> tuple[int, int, bool]:
-        """The same on all ranks, and in the order of time."""
+        """A key that sorts readings by time, and is equal for the matching readings of all ranks."""
         return self.joins, self.steps, self.after == "writes"
 
 
@@ -67,7 +67,7 @@ class History(Struct, tag_field="kind", tag="history", omit_defaults=True):
             self.readings = [each for each in readings if each.moment[:2] in kept]
 
     def _keeps(self, reading: Reading) -> bool:
-        # The first averagings of local SGD must outlast any stride.
+        # The first times that local SGD averages the weights are always kept, whatever the stride.
         if reading.after == "writes" and reading.sent:
             averagings = (each for each in self.readings if each.after == "writes" and each.sent)
             if any(each is reading for each, _ in zip(averagings, range(FIRST_KEPT), strict=False)):

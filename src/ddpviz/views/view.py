@@ -118,7 +118,7 @@ def _compact(value: Any) -> str:
 
 
 def _pack(state: Any) -> list[Any]:
-    """Each distinct value once, with containers holding the positions of their items. The root is last.
+    """Lists each distinct value once. A list or dict holds the positions of its items. The root is last.
 
     Ranks, steps and neighbouring runs repeat one another, so this is several times smaller.
     """

@@ -27,8 +27,8 @@ Item = ModelCall | BackwardPass | ev.Step  # each gets a row
 
 
 class Box(Struct, omit_defaults=True):
-    at: int
-    phase: int
+    at: int  # the frame at which it appears
+    phase: int  # 0 is the broadcast, 1 the forward, and 2 the all-reduce
     tone: str  # a Tone, "plain", or "idle" for what did not happen
     title: str
     detail: str = ""
@@ -74,8 +74,8 @@ def _items(rank: ParsedRank, module: str) -> list[Item]:
     """Lists the calls, backward passes and steps that concern this model, in the order of time."""
     calls = [call for call in rank.calls_to(module) if call.forward.through != "plain"]
     items: list[Item] = []
-    everything: list[Item] = [*calls, *rank.backwards, *rank.steps]
-    for item in sorted(everything, key=lambda item: _event_of(item).index):
+    candidates: list[Item] = [*calls, *rank.backwards, *rank.steps]
+    for item in sorted(candidates, key=lambda item: _event_of(item).index):
         if isinstance(item, BackwardPass):
             failed_after_call = item.end.error and items and isinstance(items[-1], ModelCall)
             has_conflict = any(conflict.save.tensor.module == module for conflict in item.conflicts)
@@ -316,7 +316,7 @@ def _as_text(drawing: Drawing) -> list[str]:
             version = f"v{box.version}" if box.version is not None else ""
             tag = f"v{box.saved.version} saved" if box.saved else version or box.check
             title = box.title.split(" on each")[0]
-            cells[box.phase] = f"[{mark}{title}{': ' * bool(tag)}{tag}]"
+            cells[box.phase] = f"[{mark}{title}{': ' if tag else ''}{tag}]"
         flag = "" if row.flag is None else f"-> flag {'on' if row.flag else 'off'}"
         table.append([f"{row.place} {row.manner}", *cells, flag])
     return aligned(table)

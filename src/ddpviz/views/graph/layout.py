@@ -9,7 +9,7 @@ from ddpviz.trace.events import GraphNode, Save
 
 MAX_DEPTH = 6
 MAX_BOXES = 14
-# The forwards that hold the tensor lie on either side of it.
+# The lanes, from the top. The tensor is in the middle, between the two forwards that saved it.
 ABOVE, FIRST, MIDDLE, SECOND, BELOW = range(5)
 
 
@@ -58,7 +58,7 @@ def operations_of(nodes: list[GraphNode], saves: dict[int, Save]) -> list[Operat
 
 
 def _number_stretches(operations: list[Operation], saves: dict[int, Save]) -> None:
-    """Forwards are counted afresh after an optimizer step, and a graph may reach back past one."""
+    """Sets each operation's `stretch`. The step counts too, as forwards are numbered afresh after each."""
     steps = [next((saves[at].step for at in each.node.saves if at in saves), None) for each in operations]
     step, keys = next((each for each in steps if each is not None), None), []
     for each, known in zip(operations, steps, strict=True):
@@ -80,7 +80,9 @@ def arrange(operations: list[Operation], holders: list[Operation], kept: list[Op
     }
     every, holding = {each.stretch for each in operations}, {each.stretch for each in holders}
     choices = [(needed | beside, every), (needed, every), (needed, holding), (needed, set())]
-    for unfolded, apart in [(set(operations), every)] * (len(operations) <= MAX_BOXES) + choices:
+    if len(operations) <= MAX_BOXES:
+        choices.insert(0, (set(operations), every))
+    for unfolded, apart in choices:
         groups = _fold(operations, unfolded, apart)
         if len(groups) <= MAX_BOXES:
             _place(groups, holders)
@@ -96,7 +98,7 @@ def tensor_depths(groups: list[Group], holders: list[Operation]) -> tuple[int, i
 
 
 def _fold(operations: list[Operation], unfolded: set[Operation], apart: set[int]) -> list[Group]:
-    """Only neighbours in time are joined, so the result has no cycle."""
+    """Joins operations into groups. It joins only consecutive ones, so the groups form no cycle."""
 
     def key(each: Operation) -> tuple[int, int]:
         return each.order if each in unfolded else -1, each.stretch if each.stretch in apart else -1

@@ -110,7 +110,7 @@ class GraphScene:
         return [self.rank.saves[at] for at in operation.node.saves if at in self.rank.saves]
 
     def _holders(self) -> dict[Operation, ev.Save]:
-        """The node that holds the followed save, and the next in another forward to hold that tensor."""
+        """Finds the operation that made the followed save, and one in another forward that saved that tensor."""
         save = self.save
         saves = ((each, own) for each in self.operations for own in self._saves(each))
         held = [(each, own) for each, own in saves if save and own.tensor == save.tensor]
@@ -240,7 +240,7 @@ class GraphScene:
                 node.saved.hit, node.saved.fate = at, conflict.harm
 
     def _walk_back(self) -> int | None:
-        """Backward takes the newest node first. Returns the frame at fault."""
+        """Adds the frames of backward, which takes the newest node first. Returns the frame at fault."""
         end, fault = self.end, None
         stops_here = self.conflict is not None and self.conflict.fate == "raised"
         if end.error and not stops_here:

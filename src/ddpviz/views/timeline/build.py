@@ -120,7 +120,7 @@ class TrackBuilder:
         return {rank: RankStep("end", ev.Event(index=-1, where=where), -1) for rank, where in places.items()}
 
     def _target(self) -> tuple[int | None, str, int]:
-        """The column that matters most, what to call it, and a column in the iteration to open on."""
+        """Returns the column that matters most, a name for it, and a column in the iteration to open on."""
         focus = self.focus if self.focus and self.focus.tensor == self.tensor else None
         hit = [(rank, span) for rank, own in self.spans.items() for span in own if span.hit is not None]
 

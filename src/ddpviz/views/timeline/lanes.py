@@ -111,7 +111,7 @@ def _after(step: RankStep, now: Observed, whole: set[tuple[str, str | None]]) ->
 
 
 def spans(columns: list[Column], rank: int) -> list[Span]:
-    """Makes a span for each step that saved the tensor. Of several saves in a step, it keeps the worst hit."""
+    """Makes a span for each step that saved the tensor. Of several saves in a step, it keeps the worst."""
     found: dict[int, Span] = {}
     waiting: dict[int, Span] = {}
     for at, column in enumerate(columns):

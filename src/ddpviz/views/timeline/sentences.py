@@ -1,4 +1,4 @@
-"""The one plain sentence for each step."""
+"""Writes the sentence for each step of the timeline."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class StepContext:
         return f"forward {event.call}" + (f" of {event.module}" if self.several_models else "")
 
     def worst(self, spans: Iterable[tuple[int, Span]]) -> tuple[Span | None, list[int]]:
-        """The span that fared worst, and the ranks on which one fared alike."""
+        """Returns the span with the most serious fate, and the ranks that have a span with that fate."""
         ranked = sorted(spans, key=lambda pair: (seriousness(pair[1]), pair[0] == self.lead, pair[1].start))
         if not ranked:
             return None, []
@@ -200,7 +200,7 @@ def _consequence(context: StepContext) -> tuple[str, Tone]:
         text = f"Backward will read the new value{context.on(ranks)}, not the one that {saver} saved."
         return (text, "warn") if decisive else ("", "info")
     if span.fate == "open":
-        return (f"No backward uses what {saver} saved.", "info") if context.step.bumped else ("", "info")
+        return f"No backward uses what {saver} saved." if context.step.bumped else "", "info"
     if context.step.bumped or (context.step.kind == "forward" and not decisive):
         return "", "info"
     return f"So what {saver} saved will still pass autograd's check.", "good" if decisive else "info"

@@ -145,7 +145,7 @@ class StepReader:
             self._backward = self._add("backward", event)
         backward = self._backward
         backward.last = event.index
-        # A checkpointed block runs again inside backward, which only then uses what that saved.
+        # A checkpointed block runs again inside backward. Backward uses its saves, so it moves after them.
         if newest_save > backward.event.index:
             start = backward.event.index
             inside = (at for at, step in enumerate(self.steps) if step.recomputed and step.last > start)

@@ -103,7 +103,7 @@ function makeWire(from, to, way, clock, look, obstacles = []) {
   clock.each((now) => element.setAttribute("class", look(now) ?? "later"));
 
   function route(isUpright) {
-    // In the wire's own terms: it leaves and arrives along u.
+    // The wire leaves and arrives along the axis u, whichever way the graph runs.
     const isVertical = isUpright === (way === "along");
     const point = (u, v) => (isVertical ? `${v} ${u}` : `${u} ${v}`);
     const [a, b, ...others] = [from, to, ...obstacles].map(({ offsetLeft: x, offsetTop: y, offsetWidth: width, offsetHeight: height }) =>

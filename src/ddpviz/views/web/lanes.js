@@ -93,7 +93,7 @@ function drawCell({ version, value, bumped, changed, note }) {
 function drawBar({ lane, row, start, end, version, fate, verdict, hit }) {
   const steps = end - start + 1;
   const overwritten = fate === "broken" || fate === "wrong";
-  // Where the recorder missed the write, the bar gives way just before its end.
+  // Where the recorder missed the write, the bar breaks just before its end.
   const split = hit === undefined ? Math.max(0.5, steps - 1) : hit - start + 0.5;
   const { tone } = FATES[fate];
   const bar = h(

@@ -28,7 +28,7 @@ export function drawRank(rank) {
   return h(`strong.rank.r${rank % 8}`, `rank ${rank}`);
 }
 
-/** A node's hold on a tensor, which gives way at step `hit`. */
+/** The tag of a saved tensor. It is drawn as overwritten from step `hit`. */
 export function drawSaved({ version, hit, fate }, clock) {
   const text = `v${version} saved`;
   const overwritten = hit !== undefined && h(`span.saved.${fate === "broken" ? "bad" : "warn"}`, drawHit(fate), text);
@@ -59,7 +59,7 @@ export function makeClock(jump) {
       if (element.matches(".box")) element.addEventListener("click", () => jump(at));
       return element;
     },
-    /** There from step `first` until just before step `end`. */
+    /** Shows a part from step `first` until just before step `end`. */
     during(first, end, element) {
       clock.each((now) => element.toggleAttribute("hidden", now < first || now >= (end ?? Infinity)));
       return element;

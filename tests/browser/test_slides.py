@@ -90,7 +90,8 @@ def test_a_question_is_revealed_before_the_slide_turns(deck):
 
 
 def test_notes_blanking_and_contents(deck):
-    assert all(notes.strip() for notes in deck.locator("aside.notes").all_text_contents())
+    written = [text for text in deck.locator("aside.notes").all_text_contents() if text.strip()]
+    assert len(written) == deck.locator(".slide").count()
     notes = deck.locator(".slide.current > .notes")
     assert not notes.is_visible()
     press(deck, "n")

@@ -55,8 +55,9 @@ def test_further_script_gets_its_cause_and_line(script, expected):
         assert torch.__version__ >= "2.10" and run.findings == []
         return
 
-    # Whether a rank aborts or waits for ever after a mismatch depends on the release and on timing.
-    assert run.outcome == outcome or (outcome != "ok" and expected["causes"] == ["collective-mismatch"])
+    # Whether a rank raises, aborts or waits for ever after a mismatch depends on the release and on timing.
+    is_mismatch = outcome != "ok" and expected["causes"] == ["collective-mismatch"]
+    assert run.outcome in (["error", "crash", "hang"] if is_mismatch else [outcome])
     assert run.diagnosis.saw_ddp and run.trace.setup in run.text()
     if not expected["causes"]:
         run.assert_healthy()

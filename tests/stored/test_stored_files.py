@@ -30,7 +30,9 @@ def test_a_trace_of_format_2_opens_whole():
     assert "second = model(right)" in run.text()
 
 
-@pytest.mark.parametrize(("edit", "is_exact"), [(["--fixed"], True), (["--fixed", "--halved"], False)])
-def test_saved_gradients_of_format_1_still_judge_an_edit(edit, is_exact):
+@pytest.mark.parametrize(
+    ("edit", "verdict"), [(["--fixed"], "exact"), (["--fixed", "--halved"], "changes-training")]
+)
+def test_saved_gradients_of_format_1_still_judge_an_edit(edit, verdict):
     proof = ddpviz.compare(HERE / "pairs.py", *edit, against=HERE / "gradients-1.pt")
-    assert proof.verdict == "exact" if is_exact else proof.verdict in ("wrong", "changes-training")
+    assert proof.verdict == verdict

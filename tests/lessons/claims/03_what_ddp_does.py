@@ -1,7 +1,7 @@
 first, second = real.results
 assert all(map(torch.equal, first.parameters(), second.parameters()))
 assert [len(events(real, kind)) for kind in ("Wrap", "AllReduce", "Sync")] == [1, 2, 2]
-assert all(change.tensor.role == "buffer" for sync in events(real, "Sync") for change in sync.changes)
+assert {change.tensor.role for sync in events(real, "Sync") for change in sync.changes} == {"buffer"}
 assert any(change.changed for change in events(real, "Wrap", rank=1)[0].changes)
 sent, received = (events(real, "Sync", rank)[1].changes[0] for rank in (0, 1))
 assert sent.before == received.after != received.before

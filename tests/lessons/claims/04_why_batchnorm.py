@@ -6,9 +6,9 @@ assert any(kept.name == "mean" for kept in alone.states[-1].kept)
 assert is_unharmed == {"train": True, "eval": False}
 
 assert (one_rank.outcome, eval_mode.outcome) == ("error", "error")
-assert not any(
+assert {
     change.changed for rank in (0, 1) for sync in events(eval_mode, "Sync", rank) for change in sync.changes
-)
+} == {False}
 assert {name: [each.tensor for each in result.findings] for name, result in tried.items()} == {
     "Scale": ["1.constant"],
     "Shift": [],

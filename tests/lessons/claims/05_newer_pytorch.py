@@ -3,7 +3,7 @@ assert old.trace.emulated != new.trace.emulated
 before, after = (events(each, "Sync", rank=1)[1].changes[0] for each in (old, new))
 assert before.after == after.after != after.before
 assert (before.bumped, after.bumped) == (True, False)
-assert all(change.bumped for change in events(new, "Wrap")[0].changes)
+assert {change.bumped for change in events(new, "Wrap")[0].changes} == {True}
 assert batch_norm_error < 1e-12
 assert [each.severity for each in new.findings] == ["note"]
 

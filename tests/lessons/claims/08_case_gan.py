@@ -1,7 +1,9 @@
 assert "[256]]" in failed.error and versions_in(failed.error) == (3, 2)
 assert culprit_line(failed) == "fake_loss = bce(discriminator(fake.detach()), 0)"
 assert [(each.module, each.tensor) for each in failed.findings] == [("Discriminator", "6.running_mean")]
-assert all(change.tensor.module == sync.module for sync in events(failed, "Sync") for change in sync.changes)
+assert {each.tensor.module == sync.module for sync in events(failed, "Sync") for each in sync.changes} == {
+    True
+}
 assert list(removals.values()) == ["ok"] * 3
 assert by_world_size[1].error == failed.error and by_world_size[2].outcome == "ok"
 assert [each for each in events(by_world_size[2], "Save") if each.tensor.role == "buffer"] == []

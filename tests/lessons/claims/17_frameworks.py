@@ -8,7 +8,7 @@ assert culprit_line(failed) == "passage_vectors = model(passages)"
 assert (fixed.outcome, fixed.findings) == ("ok", [])
 newest = ddpviz.run(main, buffer_sync="preserve")
 assert (newest.outcome, [each.severity for each in newest.findings]) == ("ok", ["note"])
-assert not any(change.changed for sync in events(newest, "Sync", rank=1) for change in sync.changes)
+assert {change.changed for sync in events(newest, "Sync", rank=1) for change in sync.changes} == {False}
 assert (retriever.outcome, retriever.findings) == ("ok", [])
 assert [sync.call for sync in events(retriever, "Sync")] == [1, 1]
 for answer in without_broadcast, like_lightning:

@@ -1,8 +1,8 @@
 PYTHON ?= python3
 
-.PHONY: lab test lint book bench install clean
+.PHONY: lab test test-slow lint book bench install clean
 
-lab test lint book bench install:
+lab test test-slow lint book bench install:
 	@$(PYTHON) tasks.py $@ $(if $(CPU),--cpu) $(ARGS)
 
 clean:

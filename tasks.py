@@ -19,10 +19,13 @@ CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 CONDA = "conda env create -f environment.yml && conda activate ddpviz && ddpviz lab"
 
 _BOOK = "build . --config book/_config.yml --toc book/_toc.yml --path-output book -W --keep-going"
+# A third worker uses two cores while a test waits for a hang. A file stays on one, so its fixtures are made once.
+_PYTEST = ["python", "-m", "pytest", "-n", "3", "--dist", "loadfile"]
 # Each task's extra in pyproject.toml, and its commands. Further arguments go to the last command.
 TASKS = {
     "lab": ("course", [["ddpviz", "lab"]]),
-    "test": ("all-tests", [["python", "-m", "pytest", "-n", "2"]]),
+    "test": ("all-tests", [[*_PYTEST, "-m", "not slow"]]),
+    "test-slow": ("all-tests", [[*_PYTEST, "-m", "slow"]]),
     "lint": (
         "lint",
         [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"], ["lint-imports"]],

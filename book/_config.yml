@@ -6,7 +6,7 @@ only_build_toc_files: true
 exclude_patterns: [".*", "**/.*", "book/_build", "dist", "src", "tests", "benchmarks", "**.ipynb"]
 
 execute:
-  execute_notebooks: force
+  execute_notebooks: cache  # `pytest --for-book` fills it; a page that is not in it is run
   allow_errors: false
   timeout: 1800  # one cell compares every fix on all five cases
 

@@ -1,7 +1,24 @@
+import os
+
 import pytest
+from support.tiers import is_slow
+
+# Several workers share the cores, so an idle OpenMP thread must sleep and not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--for-book",
+        action="store_true",
+        help="keep each lesson's run, so that `make book` need not repeat it",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    for item in filter(is_slow, items):
+        item.add_marker(pytest.mark.slow)
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needing_gpu:
         import torch

@@ -19,6 +19,7 @@ def test_importing_ddpviz_and_reading_a_trace_loads_neither_torch_nor_the_course
     assert subprocess.check_output([sys.executable, "-c", code, FORMAT_1], text=True).strip() == "[]"
 
 
+@pytest.mark.slow
 @pytest.mark.course
 def test_every_public_name_has_its_real_type(tmp_path):
     from mypy import api

@@ -26,6 +26,7 @@ def tasks(tmp_path, monkeypatch):
     return module
 
 
+@pytest.mark.slow
 def test_a_half_built_environment_is_made_again_and_gets_only_what_the_task_needs(tasks):
     tasks.BIN.mkdir(parents=True)
     (tasks.VENV / "pyvenv.cfg").touch()

@@ -17,7 +17,11 @@ import psutil
 import pytest
 from support.kernel import wait_until
 
-pytestmark = [pytest.mark.course, pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX paths")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.course,
+    pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX paths"),
+]
 
 ROOT = Path(__file__).resolve().parents[2]
 EXTRAS = ("jupyter", "jupytext", "anywidget", "ipy", "matplotlib", "sklearn", "scikit", "torchvision", "nb")
@@ -34,7 +38,8 @@ def repository(tmp_path_factory):
     """The working tree as a repository of its own, with the litter that using it leaves."""
     folder = tmp_path_factory.mktemp("repository")
     for name in ("src", "notebooks"):
-        shutil.copytree(ROOT / name, folder / name)
+        # Another process may be writing its byte code, under a name that lasts a moment.
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.pyc.*"))
     for name in ("pyproject.toml", "README.md", ".gitignore", *(path.name for path in ROOT.glob("LICENSE*"))):
         shutil.copy(ROOT / name, folder)
     (folder / "notebooks" / "01_two_forwards.ipynb").write_text("{}")

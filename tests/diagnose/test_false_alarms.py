@@ -126,6 +126,7 @@ def test_a_write_that_was_missed_is_admitted():
     assert "exp output" in run.limits[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", [True, False], ids=["compile-then-wrap", "wrap-then-compile"])
 def test_compiled_code_runs_the_same_and_is_declared_unseen(inside):
     def step(rank):
@@ -166,6 +167,7 @@ def test_fsdp_is_declared_unseen():
     assert any("FSDP" in limit for limit in run.limits)
 
 
+@pytest.mark.slow
 @pytest.mark.course
 def test_bert_called_twice_is_traced_to_its_buffer():
     def step(rank):

@@ -8,8 +8,18 @@ import torch
 from torch import nn
 
 import ddpviz
+from ddpviz.launch.caller.processes import pool
 
-pytestmark = pytest.mark.course
+pytestmark = [pytest.mark.course, pytest.mark.slow]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ranks_that_have_imported_the_frameworks():
+    """An import takes longer than all of a framework's runs. tests/programs has ranks that do their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pool, "_libraries", lambda: ["accelerate", "transformers.trainer", "lightning"])
+        yield
+    pool.empty()
 
 
 class Net(nn.Module):

@@ -71,7 +71,9 @@ def test_sqlite_sees_its_own_rows(redirected):
         database.execute("create table trials (loss)")
     database.close()
     before = tree(".")
-    count = "print(len(list(sqlite3.connect('file:study.db?mode=ro', uri=True).execute('select * from trials'))))"
+    count = (
+        "print(len(list(sqlite3.connect('file:study.db?mode=ro', uri=True).execute('select * from trials'))))"
+    )
     insert = "with sqlite3.connect('study.db') as db: db.execute('insert into trials values (1)')"
     assert redirected(f"import sqlite3\n{count}\n{insert}\n{count}") == ["0", "1"] and tree(".") == before
 

@@ -8,12 +8,13 @@ import re
 from pathlib import Path
 
 import pytest
-from support.lessons import execute, exercises, reply, solutions
+from support.lessons import execute, exercises, keep_for_book, reply, solutions
 
 HERE = Path(__file__).parent
 NOTEBOOKS = HERE.parents[1] / "notebooks"
 PAGES = sorted(NOTEBOOKS.glob("[0-9]*.py"))
 LESSONS = [page for page in PAGES if not page.name.startswith(("00", "15"))]
+CORE = ("01_two_forwards", "02_version_counters", "06_choosing_a_fix")
 
 pytestmark = pytest.mark.course
 
@@ -26,10 +27,15 @@ def read(path):
 
 @pytest.mark.lesson
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.stem)
-def test_lesson_runs_and_is_true(path, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(page, id=page.stem, marks=() if page.stem in CORE else pytest.mark.slow) for page in PAGES],
+)
+def test_lesson_runs_and_is_true(path, monkeypatch, pytestconfig):
     from nbformat.v4 import new_code_cell
 
+    if for_book := pytestconfig.getoption("for_book"):
+        monkeypatch.setenv("DDPVIZ_BOOK_BUILD", "1")
     notebook = read(path)
     own_cells, solved = list(notebook.cells), solutions(notebook)
     starters = [cell for cell, _ in exercises(notebook)]
@@ -47,6 +53,9 @@ def test_lesson_runs_and_is_true(path, tmp_path, monkeypatch):
         assert "Checking it raised" not in reply(cell)
     for cell in solved:
         assert reply(cell).startswith("Correct."), (cell.source, reply(cell))
+    if for_book:
+        notebook.cells = own_cells
+        keep_for_book(notebook, path)
 
 
 @pytest.mark.parametrize("path", LESSONS, ids=lambda path: path.stem)

@@ -7,7 +7,11 @@ import pytest
 import ddpviz
 from ddpviz.trace.events import AllReduce, Save, Sync
 
-pytestmark = [pytest.mark.course, pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.course,
+    pytest.mark.skipif(not find_spec("lightning"), reason="needs lightning"),
+]
 
 SCRIPT = """
 import lightning

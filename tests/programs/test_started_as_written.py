@@ -15,6 +15,7 @@ PROGRAMS = Path(__file__).parents[1] / "scripts" / "programs"
 EXPECTED = json.loads(Path(__file__).with_name("expected.json").read_text())
 NEEDS = {"accelerate_pairs": "accelerate", "trainer_pairs": "transformers", "lightning_gan": "lightning"}
 LISTENING = ("launched_siamese", "lightning_gan")  # their launchers open ports of their own
+SLOW = {*NEEDS, *LISTENING, "spawned_gan"}  # they import a framework, or start new Pythons
 
 
 @pytest.fixture
@@ -37,7 +38,9 @@ def explain(capfd, monkeypatch):
     return call
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in EXPECTED]
+)
 def test_a_program_gets_its_cause_line_and_advice(explain, name):
     if name in NEEDS and not find_spec(NEEDS[name]):
         pytest.skip(f"needs {NEEDS[name]}")
@@ -78,6 +81,7 @@ def test_on_two_gpus_the_gans_sync_batch_norm_works(explain):
     assert (status, faults, report["saw_ddp"]) == (0, [], True)
 
 
+@pytest.mark.slow
 def test_lightning_on_emulated_gpus_starts_as_many_ranks_as_it_wants(explain):
     if not find_spec("lightning"):
         pytest.skip("needs lightning")

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import ddpviz
-from ddpviz.record import Recorder, saved_tensors
+from ddpviz.record import Recorder, writes
 from ddpviz.trace.events import Recomputed, Save, Write
 
 
@@ -19,19 +19,19 @@ from ddpviz.trace.events import Recomputed, Save, Write
 def calls(monkeypatch):
     """How often the recorder copies a tensor, and how many saves it looks through."""
     counts = {"snapshot": 0, "saves": 0}
-    snapshot, saves_in = saved_tensors.snapshot, saved_tensors.SavedTensors._saves_in
+    snapshot, saves_in = writes.snapshot, writes._saves_in
 
     def counted_snapshot(tensor):
         counts["snapshot"] += 1
         return snapshot(tensor)
 
-    def counted_saves(self, storage, *args):
-        listed = self._held.get(storage)
+    def counted_saves(state, storage, *args):
+        listed = state.saves.get(storage)
         counts["saves"] += len(listed.read) if listed else 0
-        return saves_in(self, storage, *args)
+        return saves_in(state, storage, *args)
 
-    monkeypatch.setattr(saved_tensors, "snapshot", counted_snapshot)
-    monkeypatch.setattr(saved_tensors.SavedTensors, "_saves_in", counted_saves)
+    monkeypatch.setattr(writes, "snapshot", counted_snapshot)
+    monkeypatch.setattr(writes, "_saves_in", counted_saves)
     return counts
 
 
@@ -50,8 +50,7 @@ def test_each_call_of_an_unrolled_batch_norm_costs_the_same():
         for _ in range(100):
             hidden = layer(hidden)
     assert (
-        max(len(each.change.spoils) for each in events if isinstance(each, Write))
-        == saved_tensors.MAX_UNREAD_SHOWN
+        max(len(each.change.spoils) for each in events if isinstance(each, Write)) == writes.MAX_UNREAD_SHOWN
     )
 
 

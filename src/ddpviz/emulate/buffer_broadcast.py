@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpviz.internals.buffer_broadcast import installed_buffer_sync
-from ddpviz.internals.counters import set_versions
+from ddpviz.internals.buffer_broadcast import buffers_to_broadcast, installed_buffer_sync
+from ddpviz.internals.ddp import SYNC_BUFFERS
 from ddpviz.internals.patching import patched
+from ddpviz.internals.steering import never_compiled
+from ddpviz.internals.tensors import set_versions, version
 from ddpviz.trace import BufferSync
 
 
@@ -20,9 +22,8 @@ def behaving_as(buffer_sync: BufferSync | None) -> Iterator[None]:
         yield
         return
     # torch.compile leaves DDP's own code alone, but would trace this and drop the change of counter.
-    # Unlike torch.compiler.disable, it waits for its first call to import the compiler, which takes seconds.
-    emulation = torch._disable_dynamo(_bump if buffer_sync == "bump" else _preserve)
-    with patched(DistributedDataParallel, "_sync_buffers", emulation):
+    emulation = never_compiled(_bump if buffer_sync == "bump" else _preserve)
+    with patched(DistributedDataParallel, SYNC_BUFFERS, emulation):
         yield
 
 
@@ -33,8 +34,7 @@ def _bump(broadcast: Callable[..., None], ddp: Any) -> None:
 
 
 def _preserve(broadcast: Callable[..., None], ddp: Any) -> None:
-    ddp._assign_modules_buffers()
-    buffers = tuple(ddp.modules_buffers)
-    versions = tuple(buffer._version for buffer in buffers)
+    buffers = buffers_to_broadcast(ddp)
+    versions = tuple(map(version, buffers))
     broadcast(ddp)
     set_versions(buffers, versions)

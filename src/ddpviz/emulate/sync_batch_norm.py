@@ -1,4 +1,4 @@
-"""Torch's own nn.SyncBatchNorm on the CPU: the five kernels that it lacks there, and two checks lifted."""
+"""Runs torch's own nn.SyncBatchNorm on the CPU, by adding its five kernels and skipping two device checks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ddpviz.internals.ddp import CHECK_SYNC_BATCH_NORM
+from ddpviz.internals.devices import has_cpu_kernel
 from ddpviz.internals.patching import patched
 
 _torchs_forward: Any = nn.SyncBatchNorm.forward
@@ -35,7 +37,7 @@ def sync_batch_norm_on_cpu(on_use: Callable[[], object] = lambda: None) -> Itera
 
     on_cpu = _forward_on_cpu()
     with (
-        patched(DistributedDataParallel, "_passing_sync_batchnorm_handle", accept),
+        patched(DistributedDataParallel, CHECK_SYNC_BATCH_NORM, accept),
         patched(nn.SyncBatchNorm, "forward", forward),
     ):
         yield
@@ -50,7 +52,7 @@ def _forward_on_cpu() -> Callable[[nn.Module, Tensor], Tensor]:
     forward.kernels = torch.library.Library("aten", "IMPL")  # they stay for as long as this object does
     for kernel in (_stats, _gather_stats_with_counts, _elemt, _backward_reduce, _backward_elemt):
         name = f"batch_norm{kernel.__name__}"
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CPU"):
+        if not has_cpu_kernel(f"aten::{name}"):
             forward.kernels.impl(name, kernel, "CPU")
     return forward  # type: ignore[no-any-return]
 
@@ -119,37 +121,3 @@ def _backward_elemt(
     through_variance = (_by_channel(x) - mean[:, None]) * (invstd**2 * sum_dy_xmu / count)[:, None]
     centred = _by_channel(dy) - (sum_dy / count)[:, None] - through_variance
     return _like(x, centred * (invstd if weight is None else invstd * weight)[:, None])
-
-
-# The rest keeps programs and lessons working that were written for an earlier release of ddpviz.
-
-
-class SyncBatchNormStandIn(nn.BatchNorm1d):
-    """nn.SyncBatchNorm's own forward, in a class that DDP accepts on the CPU in any process."""
-
-    process_group = None
-    _check_input_dim = nn.SyncBatchNorm._check_input_dim  # type: ignore[assignment]
-    _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (_forward_on_cpu() if x.is_cpu else _torchs_forward)(self, x)
-
-    def track(self, mean: Tensor, variance: Tensor) -> None:
-        if self.running_mean is None or self.running_var is None or self.num_batches_tracked is None:
-            return
-        self.num_batches_tracked += 1
-        share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-        self.running_mean.lerp_(mean.to(self.running_mean), share)
-        self.running_var.lerp_(variance.to(self.running_var), share)
-
-
-class SumOverRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return SumOverRanks.apply(gradient)

@@ -1,4 +1,4 @@
-"""Finds out how the installed DDP's buffer broadcast treats version counters, and what turns it off."""
+"""Finds out how DDP's buffer broadcast treats version counters in this torch, and which flag turns it off."""
 
 from functools import cache
 from inspect import signature
@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpviz.internals.support import UnsupportedTorch
 from ddpviz.trace import BufferSync
 
-# Taken at import, so that a probe made while recording or emulating still asks torch itself.
+# Taken at import, so that a probe made while recording or emulating still tests torch's own method.
 _torchs_sync = getattr(DistributedDataParallel, "_sync_buffers", None)
 
 
@@ -25,12 +25,12 @@ def installed_buffer_sync() -> BufferSync:
 
 @cache
 def _probe() -> BufferSync:
-    # Torch's own _sync_buffers runs on an empty shell whose broadcast is a local copy: that needs
-    # no process group, so it is safe inside someone's job.
+    # Torch's own _sync_buffers runs on an empty wrapper whose broadcast is a local write. That needs
+    # no process group, so it is safe inside the user's job.
     with torch.inference_mode(False), torch._C.DisableTorchFunction():
         buffer = torch.zeros(1, device="cpu")
-        shell: Any = object.__new__(DistributedDataParallel)
-        vars(shell).update(
+        wrapper: Any = object.__new__(DistributedDataParallel)
+        vars(wrapper).update(
             modules_buffers=[buffer],
             _join_config=SimpleNamespace(enable=False),
             _assign_modules_buffers=lambda: None,
@@ -41,12 +41,18 @@ def _probe() -> BufferSync:
             _modules={},
         )
         try:
-            _torchs_sync(shell)  # type: ignore[misc]
+            _torchs_sync(wrapper)  # type: ignore[misc]
         except (AttributeError, TypeError) as error:
             raise UnsupportedTorch.moved("DistributedDataParallel._sync_buffers") from error
         if buffer.item() != 1:
             raise UnsupportedTorch.moved("DistributedDataParallel._distributed_broadcast_coalesced")
         return "bump" if buffer._version else "preserve"
+
+
+def buffers_to_broadcast(wrapper: Any) -> tuple[torch.Tensor, ...]:
+    """DDP lists the buffers again before each broadcast, because a module may have replaced one."""
+    wrapper._assign_modules_buffers()
+    return tuple(wrapper.modules_buffers)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Reads DistributedDataParallel's state, and names the methods that the recorder wraps."""
+"""Reads DistributedDataParallel's state, and names the methods that ddpviz wraps."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from torch import nn
 
 SYNC_BUFFERS = "_sync_buffers"
 RUN_MODULE = "_run_ddp_forward"
+CHECK_SYNC_BATCH_NORM = "_passing_sync_batchnorm_handle"  # every constructor calls it once, as its last check
 
 
 def syncs_buffers(ddp: Any) -> bool:
@@ -36,12 +37,13 @@ def comm_hooks(ddp: Any) -> list[str]:
     return [f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}" for hook in hooks]
 
 
-def collectives_so_far(group: Any) -> int | None:
-    """The backend's own count, which includes those made in C++. None if it keeps none."""
-    try:
-        return group._get_sequence_number_for_group()
-    except RuntimeError:
-        return None
+def join_group(join: Any) -> Any:
+    """The process group of a `join()` block, or None if it was made with `enable=False`."""
+    return join._process_group if join._enable else None
+
+
+def joinables(join: Any) -> list[Any]:
+    return join._joinables
 
 
 def is_batch_norm(module: nn.Module | None) -> bool:

@@ -1,21 +1,25 @@
 """Reads the autograd graph: its nodes, and the tensors that each has saved."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
 
-from ddpviz.internals.tensors import rewound, tensors_in
+from ddpviz.internals.tensors import rewound, storage_of, tensors_in
 
 Node = Any  # torch generates a class for each operation
+# The saved-tensor hooks of a non-reentrant checkpoint, in its forward and in its recomputation.
+CHECKPOINT_HOOKS: Any = checkpoint._checkpoint_hook
+RECOMPUTATION_HOOKS: Any = checkpoint._recomputation_hook
 
 
 def next_node_number() -> int:
-    """Nodes are numbered as they are made, in each thread."""
+    """Each thread numbers the nodes that it makes."""
     return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
@@ -28,7 +32,7 @@ def running_node() -> Node:
 
 
 def maker(tensor: Tensor) -> Node | None:
-    """The node that made a tensor or, for a view, the tensor under it."""
+    """The node that made a tensor or, for a view, its base."""
     try:
         return (tensor if tensor._base is None else tensor._base).grad_fn
     except RuntimeError:
@@ -37,17 +41,20 @@ def maker(tensor: Tensor) -> Node | None:
 
 def nodes_behind(outputs: Any, since: int = 0) -> list[Node]:
     """The nodes that `outputs` depend on, oldest first, back to node number `since`."""
-    found = walk(_makers(outputs), since)
-    return list(found) if len(found) == 1 else sorted(found, key=number)
+    return by_age(walk(_makers(outputs), since))
+
+
+def by_age(nodes: Set[Node]) -> list[Node]:
+    return list(nodes) if len(nodes) == 1 else sorted(nodes, key=number)
 
 
 def walk_from(outputs: Any) -> Set[Node]:
-    """All of them, without sorting them by age."""
+    """All the nodes that `outputs` depend on, not sorted."""
     return walk(_makers(outputs))
 
 
 def nearest_first(outputs: Any) -> Iterator[Node]:
-    """The same nodes by their distance, for a caller that needs only a few. One may come several times."""
+    """The nodes that `outputs` depend on, nearest first. A node may come several times."""
     todo = deque(_makers(outputs))
     while todo:
         if (node := todo.popleft()) is not None:
@@ -66,7 +73,7 @@ def _makers(outputs: Any) -> list[Node]:
 
 
 def walk(todo: list[Node], since: int = 0) -> Set[Node]:
-    # Parameters' nodes all have one number, so a set would leave their order to their addresses.
+    # Parameters' nodes all have one number, so a set would order them differently in each run.
     found: dict[Node, None] = {}
     while todo:
         node = todo.pop()
@@ -87,7 +94,7 @@ def leaves(nodes: Iterable[Node]) -> set[int]:
 
 
 def accumulator(parameter: Tensor) -> Node:
-    """The node that adds into `.grad`. DDP's reducer listens on the same one."""
+    """The node that adds into `.grad`. DDP's reducer has its hook on the same node."""
     with torch.inference_mode(False), torch.enable_grad():
         return torch.autograd.graph.get_gradient_edge(parameter).node
 
@@ -105,7 +112,7 @@ def is_in_a_graph(node: Node) -> bool:
 
 
 def is_still_saving(node: Node) -> bool:
-    """Whether a custom Function has asked to save tensors, and torch has yet to do it."""
+    """Whether a custom Function has asked to save tensors, and torch has not done it yet."""
     try:
         return node.to_save is not None or not node.saved_tensors
     except RuntimeError:  # already overwritten or freed
@@ -132,7 +139,7 @@ def saved_tensors(node: Node) -> Iterator[tuple[Tensor, bool]]:
 @cache
 def _slots(kind: type) -> list[str]:
     slots = [name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_")]
-    # A norm layer also saves the statistics of its batch, which no other code can get at.
+    # A norm layer also saves the statistics of its batch, which no other code can write to.
     by_products = ("_saved_result1", "_saved_result2") if "Norm" in kind.__name__ else ()
     return [slot for slot in slots if slot not in by_products]
 
@@ -152,12 +159,65 @@ def under_saved_tensor_hooks() -> bool:
     return False
 
 
+def keeps_random_state(frame: Any) -> bool:
+    """A non-reentrant checkpoint keeps its `preserve_rng_state` argument only in a closure."""
+    function = frame.recompute_fn
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    return "preserve_rng_state" not in cells or bool(cells["preserve_rng_state"].cell_contents)
+
+
 def under_functorch() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+class HiddenSaves(NamedTuple):
+    node: str
+    arguments: list[Tensor]  # saved before the write
+    result: bool  # whether the target is saved after it
+
+
+def hidden_saves(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> HiddenSaves | None:
+    """For a call that is about to write to `args[0]`, find the saves that its node will not show.
+
+    On a view, torch hides the node inside a CopySlices. And in `y *= y`, the operation overwrites what it
+    has just saved. So the call is tried first on meta tensors. Returns None if nothing will be hidden.
+    """
+    target, *others = tensors_in((*args, *kwargs.values()))
+    is_view = target._base is not None
+    hidden = [tensor for tensor in others if is_view or storage_of(tensor) is storage_of(target)]
+    if not (is_view or hidden) or storage_of(target) is None:
+        return None
+    if not any(tensor.requires_grad for tensor in (target, *others)):
+        return None
+    originals: dict[torch.UntypedStorage | None, Tensor] = {}
+
+    def on_meta(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)(map(on_meta, value))
+        if not isinstance(value, Tensor):
+            return value
+        empty = torch.empty(value.shape, dtype=value.dtype, device="meta", requires_grad=value.requires_grad)
+        copy = empty.clone()  # a leaf could not be written to
+        originals[copy.untyped_storage()] = value
+        return copy
+
+    try:
+        written = on_meta(target)
+        func(written, *on_meta(args[1:]), **{name: on_meta(value) for name, value in kwargs.items()})
+        node = written.grad_fn
+        saved = [tensor.untyped_storage() for tensor, _ in saved_tensors(node)]
+    except Exception:  # it needs real values, or the real call is about to raise as well
+        return None
+    if node is None:
+        return None
+    own = written.untyped_storage()
+    arguments = [originals.get(storage) for storage in saved if storage is not own]
+    saved_arguments = [tensor for tensor in hidden if any(tensor is each for each in arguments)]
+    return HiddenSaves(node.name(), saved_arguments, is_view and own in saved)
+
+
 def gradient_error(node: Node, incoming: tuple[Any, ...], tensor: Tensor, original: Tensor) -> float | None:
-    """How far a built-in node's result is from what it would be had `tensor` kept its saved value.
+    """The relative error in a built-in node's result, against its result with the saved value of `tensor`.
 
     Calling a node directly runs no hooks and frees nothing, so the real backward is not affected.
     """

@@ -7,17 +7,32 @@ import torch.distributed as dist
 
 
 def describe(group: Any) -> tuple[str, tuple[int, ...] | None]:
-    """A name that the group has on each of its ranks, and those ranks, or None where they are all."""
+    """Returns a name that is the same on all of the group's ranks, and those ranks (None for all ranks)."""
     if not isinstance(group, dist.ProcessGroup) or group is dist.group.WORLD:
         return "world", None
     ranks = tuple(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))
-    return f"group {group.group_name} of {list(ranks)}", ranks if 0 < len(
-        ranks
-    ) < dist.get_world_size() else None
+    is_subset = 0 < len(ranks) < dist.get_world_size()
+    return f"group {group.group_name} of {list(ranks)}", ranks if is_subset else None
+
+
+def collectives_so_far(group: Any) -> int | None:
+    """The backend's own count, which includes those made in C++. None if it keeps no count."""
+    try:
+        return group._get_sequence_number_for_group()
+    except RuntimeError:
+        return None
+
+
+def collectives_started() -> int:
+    """How many collectives this rank has started, over all of its groups."""
+    try:
+        return sum(collectives_so_far(group) or 0 for group in list(dist.distributed_c10d._world.pg_map))
+    except (AttributeError, RuntimeError):  # a group is being made or destroyed
+        return 0
 
 
 def job_name() -> str:
-    """The same on all ranks of this job, and on no other's. It asks the group's store, which is no collective."""
+    """A random name that all ranks of this job share. It comes from the store, so it needs no collective."""
     try:
         store = dist.distributed_c10d._get_default_store()
         return store.compare_set("ddpviz/job", "", secrets.token_hex(8)).decode()

@@ -1,4 +1,4 @@
-"""Lives with torch's function-mode stack and with torch.compile."""
+"""Works with torch's stack of function modes, and keeps ddpviz's code out of torch.compile."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -10,12 +10,13 @@ from torch import nn, overrides
 
 from ddpviz.internals.patching import patched
 
+RUN_BACKWARD = "_engine_run_backward"  # in torch.autograd
 _WITH_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
 @contextmanager
 def pushed(mode: overrides.TorchFunctionMode) -> Iterator[None]:
-    """Like `with mode`, but right even if the user leaves another mode on top of it."""
+    """Like `with mode`, but it also works if the user leaves another mode on top of it."""
     overrides._push_mode(mode)
     try:
         yield
@@ -28,7 +29,7 @@ def pushed(mode: overrides.TorchFunctionMode) -> Iterator[None]:
 
 @contextmanager
 def active_in_backward(mode: overrides.TorchFunctionMode, is_recorded: Callable[[], bool]) -> Iterator[None]:
-    """A mode is off inside the call that it handles. Turn it on again for the hooks and the recomputations."""
+    """A mode is off inside the call that it handles. Turn it on for backward's hooks and recomputations."""
 
     def with_mode(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not is_recorded() or mode in overrides._get_current_function_mode_stack():
@@ -36,7 +37,7 @@ def active_in_backward(mode: overrides.TorchFunctionMode, is_recorded: Callable[
         with mode:
             return run(*args, **kwargs)
 
-    with patched(torch.autograd, "_engine_run_backward", with_mode):
+    with patched(torch.autograd, RUN_BACKWARD, with_mode):
         yield
 
 
@@ -65,7 +66,7 @@ def compiled_frames() -> int:
 
 
 def is_tracing() -> bool:
-    """Whether torch.compile, torch.jit.trace or make_fx is noting every call, and would note the recorder's."""
+    """Whether torch.compile, torch.jit.trace or make_fx is tracing, and would trace the recorder's calls too."""
     if torch.compiler.is_compiling():
         return True
     return torch._C._is_tracing() or (
@@ -75,12 +76,12 @@ def is_tracing() -> bool:
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Runs as plain Python, even where torch.compile has compiled its caller."""
+    """Make a function run as plain Python, even where torch.compile has compiled its caller."""
     return torch.compiler.disable(function)
 
 
 def untraced_around(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same for this function alone: what it calls is compiled as it would have been."""
+    """Like `untraced`, but the functions that it calls are still compiled."""
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(function.__code__)  # unlike torch.compiler.disable, this adds no frame to a traceback

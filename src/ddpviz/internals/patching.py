@@ -7,13 +7,13 @@ from typing import Any
 
 
 def wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
-    """A stand-in for `original` that calls `around(original, *args, **kwargs)`."""
+    """A replacement for `original` that calls `around(original, *args, **kwargs)`."""
 
     @wraps(original)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def replacement(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    return stand_in
+    return replacement
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The private names through which `compare` steers a program from outside."""
+"""The private names that `compare` needs to change a program without editing it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed import distributed_c10d
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from ddpviz.internals.patching import patched, replaced
 
@@ -14,8 +15,15 @@ BEFORE_FORWARD, AFTER_FORWARD = "_pre_forward", "_post_forward"
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """As torch.compiler.disable, but a launcher that never calls it does not pay for importing the compiler."""
-    return torch._disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))  # it cannot mark a method
+    """Like torch.compiler.disable, but the slow import of the compiler waits until the first call."""
+    return torch._disable_dynamo(
+        lambda *args, **kwargs: function(*args, **kwargs)
+    )  # a method needs the lambda
+
+
+def children(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own dictionary of its submodules, in which one can be replaced."""
+    return vars(module).get("_modules", {})
 
 
 def is_joining(ddp: Any) -> bool:

@@ -1,9 +1,10 @@
-"""Reads tensors without disturbing them."""
+"""Reads tensors and their version counters, without changing what the program sees."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ SAMPLE_SIZE = 6
 _ROW = 251  # a prime, so that it seldom lines up with a tensor's own rows
 _PLAIN = (Tensor, torch.nn.Parameter)
 
-# Inside this, the recorder's own torch calls do not come back to it.
+# Inside `with unwatched():`, no function mode sees a torch call, so the recorder does not record itself.
 unwatched = torch._C.DisableTorchFunction
 
 
@@ -24,9 +25,33 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def set_versions(tensors: Sequence[Tensor], versions: Sequence[int]) -> None:
+    set_counter: Any = torch._C._autograd._unsafe_set_version_counter
+    try:
+        set_counter(tuple(tensors), tuple(versions))
+    except TypeError:  # older releases take one tensor at a time
+        for tensor, version in zip(tensors, versions, strict=True):
+            set_counter(tensor, version)
+
+
+def share_counter(one: Tensor, other: Tensor) -> bool:
+    """Torch cannot be asked, so bump one counter, see whether the other moves, and put it back."""
+    if one.is_inference() or other.is_inference():
+        return one is other
+    own, others = one._version, other._version
+    set_versions([one], [own + 1])
+    moved = other._version != others
+    set_versions([one], [own])
+    return moved
+
+
+# Equal for the storages of tensors that share their memory. It does not keep that memory alive.
+storage_key = attrgetter("_cdata")
+
+
 def storage_of(tensor: object) -> torch.UntypedStorage | None:
     """The memory that a tensor shares with its views, or None if it is no ordinary dense tensor."""
-    if not isinstance(tensor, Tensor) or (type(tensor) not in _PLAIN and _is_exotic(tensor)):
+    if not isinstance(tensor, Tensor) or (type(tensor) not in _PLAIN and _is_lazy_or_wrapper(tensor)):
         return None
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return None
@@ -36,19 +61,21 @@ def storage_of(tensor: object) -> torch.UntypedStorage | None:
         return None
 
 
-def _is_exotic(tensor: Tensor) -> bool:
+def _is_lazy_or_wrapper(tensor: Tensor) -> bool:
     return (
         torch.nn.parameter.is_lazy(tensor) or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     )
 
 
-def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A module's own parameters and buffers, many times faster than through named_parameters."""
-    return module._parameters, module._buffers
+def own_tensors(module: torch.nn.Module) -> Iterator[tuple[Any, str, Any]]:
+    """The role, name and value of a module's own tensors, many times faster than `named_parameters`."""
+    for role, tensors in (("parameter", module._parameters), ("buffer", module._buffers)):
+        for name, tensor in tensors.items():
+            yield role, name, tensor
 
 
-def is_readable(tensor: Tensor) -> bool:
-    """False also where a library has freed the memory under a tensor, as FSDP does."""
+def is_readable(tensor: object) -> bool:
+    """Whether it is a dense tensor whose memory is there. FSDP frees the memory of its parameters."""
     storage = storage_of(tensor)
     return storage is not None and storage.nbytes() > 0
 
@@ -123,7 +150,7 @@ def differs(tensor: Tensor, earlier: Tensor | None) -> bool:
 
 @contextmanager
 def rewound(tensor: Tensor, earlier: Tensor) -> Iterator[None]:
-    """Put a snapshot's values back for a moment. `.data` keeps this from the version counter."""
+    """Put a snapshot's values back for a moment. Writing through `.data` leaves the version counter alone."""
     memory = _without_repeats(tensor).data
     current = memory.clone()
     try:

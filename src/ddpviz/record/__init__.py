@@ -1,4 +1,4 @@
-"""Inside a rank: turns what torch does into events."""
+"""Runs inside a rank, and turns what torch does into events. Start with recorder.py and state.py."""
 
 from ddpviz.record.recorder import Recorder
 from ddpviz.record.step_limit import StepLimit

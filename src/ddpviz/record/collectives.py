@@ -14,48 +14,32 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.join import Join
 
-from ddpviz.internals import graph, groups, modes
+from ddpviz.internals import ddp, graph, groups, modes
 from ddpviz.internals.patching import patched, wrapped
 from ddpviz.internals.tensors import sample, tensors_in, unwatched
-from ddpviz.record.event_stream import EventStream
-from ddpviz.record.fingerprints import Fingerprints
-from ddpviz.record.names import Names
-from ddpviz.record.new_nodes import NewNodes
-from ddpviz.record.reducers import Reducers
-from ddpviz.record.saved_tensors import SavedTensors
+from ddpviz.record import fingerprints, new_nodes, writes
+from ddpviz.record.state import State
 from ddpviz.record.user_code import owner_of
 from ddpviz.trace.events import Collective, Waiting
 from ddpviz.trace.pairing import JOIN_BLOCK, RECEIVES, SENDS
 
-# Releases add and rename collectives, but each name starts with one of these. With each come the
-# positions of the argument that it writes and of the one that it sends.
-_FAMILIES: dict[str, tuple[int | None, int | None]] = {
-    "all_reduce": (0, 0),
-    "all_gather": (0, 1),
-    "all_to_all": (0, 1),
-    "broadcast": (0, 0),
-    "reduce_scatter": (0, 1),
-    "reduce": (0, 0),
-    "gather": (1, 0),
-    "scatter": (0, 0),
-    "send": (None, 0),
-    "isend": (None, 0),
-    "recv": (0, 0),
-    "irecv": (0, 0),
-    "barrier": (None, None),
-    "monitored_barrier": (None, None),
-    "new_group": (None, None),
-    "new_subgroups": (None, None),
-    "split_group": (None, None),
-}
 _NEW_GROUP = ("new_group", "new_subgroups", "split_group")
-# The collectives with which the ranks inside `join()` tell each other that they are still training.
+# Releases add and rename collectives, but each name starts with one of these. The two numbers are the
+# positions of the argument that it writes to and of the argument that it sends.
+_FAMILIES: dict[str, tuple[int | None, int | None]] = {
+    **dict.fromkeys(("all_gather", "all_to_all", "reduce_scatter"), (0, 1)),
+    **dict.fromkeys(("all_reduce", "broadcast", "reduce", "scatter", "recv", "irecv"), (0, 0)),
+    "gather": (1, 0),
+    **dict.fromkeys(("send", "isend"), (None, 0)),
+    **dict.fromkeys(("barrier", "monitored_barrier", *_NEW_GROUP), (None, None)),
+}
+# Inside `join()`, these modules make collectives of their own, to learn which ranks are still training.
 _JOIN_CODE = (Join.__module__, torch.nn.parallel.DistributedDataParallel.__module__)
 
 
 @cache
 def known_calls() -> dict[str, tuple[list[str], tuple[int | None, int | None]]]:
-    """Each of the installed torch's, with the names of its parameters and its entry of _FAMILIES."""
+    """The collectives of the installed torch, each with its parameters' names and its entry in _FAMILIES."""
     found = {}
     for op in dist.distributed_c10d.__all__:
         family = next((name for name in _FAMILIES if op == name or op.startswith(f"{name}_")), None)
@@ -65,63 +49,55 @@ def known_calls() -> dict[str, tuple[list[str], tuple[int | None, int | None]]]:
     return found
 
 
-class Collectives:
-    def __init__(
-        self,
-        stream: EventStream,
-        names: Names,
-        saved_tensors: SavedTensors,
-        new_nodes: NewNodes,
-        reducers: Reducers,
-        fingerprints: Fingerprints,
-    ) -> None:
-        self._names, self._fingerprints = names, fingerprints
-        self._stream, self._saved_tensors = stream, saved_tensors
-        self._new_nodes, self._reducers = new_nodes, reducers
-        self._thread, self._busy = threading.get_ident(), threading.Lock()
+class CollectiveHooks:
+    def __init__(self, state: State) -> None:
+        self.state, self.stream, self._busy = state, state.stream, threading.Lock()
         self._started: weakref.WeakKeyDictionary[dist.Work, Waiting] = weakref.WeakKeyDictionary()
 
     def install(self, cleanup: ExitStack, after_imports: bool) -> None:
         originals = {op: getattr(dist.distributed_c10d, op) for op in known_calls()}
-        stand_ins = {id(each): wrapped(each, partial(self.call, op)) for op, each in originals.items()}
+        replacements = {id(each): wrapped(each, partial(self.call, op)) for op, each in originals.items()}
         # The user's modules may have done `from torch.distributed import all_reduce` already.
         users = _user_namespaces() if after_imports else ()
         for namespace in (vars(dist), vars(dist.distributed_c10d), *users):
             for name, value in list(namespace.items()):
-                if id(value) in stand_ins:
-                    namespace[name] = stand_ins[id(value)]
+                if id(value) in replacements:
+                    namespace[name] = replacements[id(value)]
                     cleanup.callback(namespace.__setitem__, name, value)
         cleanup.enter_context(patched(dist.Work, "wait", self.wait))
         cleanup.enter_context(patched(Join, "__enter__", self.enter_join))
         cleanup.enter_context(patched(Join, "__exit__", self.join))
-        # A stand-in that someone has kept then only passes on.
+        # A module may keep one of the replacements. From then on, it only calls the original.
         cleanup.callback(self._busy.acquire, blocking=False)
 
     def wait(self, wait: Callable[..., Any], work: dist.Work, *args: Any, **kwargs: Any) -> Any:
-        """An asynchronous collective returns at once, and hangs here."""
+        """An asynchronous collective returns at once, so this is where it can hang."""
         waiting = self._started.pop(work, None) if self._is_recorded_thread() else None
-        with self._stream.waiting_in(waiting) if waiting else nullcontext():
+        with self.stream.waiting_in(waiting) if waiting else nullcontext():
             return wait(work, *args, **kwargs)
 
     def enter_join(self, enter: Callable[[Any], Any], join: Any) -> Any:
         """Nothing is sent here, but from here on each forward makes one more collective."""
-        if join._enable:
-            name, members = groups.describe(join._process_group)
-            self._stream.number(Waiting(JOIN_BLOCK, "join", self._stream.here()), f"joins in {name}", members)
+        if (group := ddp.join_group(join)) is not None:
+            name, members = groups.describe(group)
+            self.stream.start_call(
+                Waiting(JOIN_BLOCK, "join", self.stream.here()), f"joins in {name}", members
+            )
         return enter(join)
 
     def join(self, leave: Callable[..., Any], join: Any, kind: Any, *error: Any) -> Any:
         """A rank that has run out of batches stays here, and answers the others' collectives."""
-        if kind or not join._enable:
+        if kind or (group := ddp.join_group(join)) is None:
             return leave(join, kind, *error)
         covers = [
-            each.model.label for wrapper, each in self._reducers.of.items() if wrapper in join._joinables
+            r.model.label for wrapper, r in self.state.reducers.items() if wrapper in ddp.joinables(join)
         ]
-        waiting = Waiting("join", "join", self._stream.here(), covers=covers)
-        self._stream.number_in(join._process_group, waiting)
-        with self._stream.waiting_in(waiting):
+        waiting = self.stream.start_collective(
+            Waiting("join", "join", self.stream.here(), covers=covers), group
+        )
+        with self.stream.waiting_in(waiting):
             result = leave(join, kind, *error)
-        self._stream.joins += 1
+        self.stream.joins += 1
         return result
 
     def call(self, op: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -131,12 +107,7 @@ class Collectives:
         try:
             names, positions = known_calls()[op]
             given = dict(zip(names, args, strict=False)) | kwargs
-            outer = self._stream.waiting
-            if (
-                not dist.is_initialized()
-                or groups.is_outside(given.get("group"))
-                or (outer and outer.op == "join")
-            ):
+            if not dist.is_initialized() or groups.is_outside(given.get("group")) or self.stream.is_joined:
                 return function(*args, **kwargs)
             if sys._getframe(2).f_globals.get("__name__") in _JOIN_CODE:
                 return function(*args, **kwargs)
@@ -147,62 +118,58 @@ class Collectives:
 
     def _is_recorded_thread(self) -> bool:
         """On a GPU, backward has threads of its own."""
-        return threading.get_ident() == self._thread or graph.running_node() is not None
+        return threading.get_ident() == self.state.thread or graph.running_node() is not None
 
-    def _record(
-        self, op: str, given: dict[str, Any], written: list[Any], sent: list[Any], call: Callable[[], Any]
-    ) -> Any:
-        where, is_async = self._stream.here(), given.get("async_op") or op in ("isend", "irecv")
+    def _record(self, op: str, given: dict[str, Any], written: list[Any], sent: list[Any], call: Any) -> Any:
+        state, where = self.state, self.stream.here()
+        is_async = given.get("async_op") or op in ("isend", "irecv")
         with unwatched():
-            self._new_nodes.finish_custom()
+            new_nodes.read_custom(state)
             size = sum(tensor.numel() * tensor.element_size() for tensor in sent)
             event = Collective(op, size, _peer(given, "src"))
             event.before = sample(sent[0]) if sent else []
             event.shape = list(sent[0].shape) if sent else None
             is_gather = op.startswith(("all_gather", "all_to_all")) and bool(sent)
             event.drops_gradient = is_gather and torch.is_grad_enabled() and sent[0].requires_grad
-            before = [] if is_async else self._saved_tensors.before_write(written)
+            before = [] if is_async else writes.before(state, written)
             for tensor in written if is_async else ():
-                self._saved_tensors.expect_unseen_write(tensor, op, where)
-            for member in filter(None, map(self._names.member_of, written)):
-                self._fingerprints.note_write(member.id, where)
-            self._fingerprints.sent += size
+                writes.expect_unseen(state, tensor, op, where)
+            for member in filter(None, map(state.names.member_of, written)):
+                fingerprints.note_write(state, member.id, where)
+            state.bytes_sent += size
             if op == "all_reduce" and sent:
-                self._reducers.reduced_by_hand += sent[0].numel()
-            self._reducers.user_gathers |= is_gather
+                state.reduced_by_hand += sent[0].numel()
+            state.user_gathers |= is_gather
         shapes = {} if event.shape is None else {"the tensor": event.shape}
-        waiting = self._number(Waiting(op, "user", where, shapes=shapes), given)
-        with self._stream.waiting_in(waiting):
+        waiting = self._start(Waiting(op, "user", where, shapes=shapes), given)
+        with self.stream.waiting_in(waiting):
             result = call()
-            self._reducers.user_collectives += 1
+            if state.backward:
+                state.backward.user_collectives += 1
             with unwatched():
                 event.after = sample(written[0]) if written and not is_async else []
-                event.changes = self._saved_tensors.after_write(before, "user", op, where)
-            self._stream.add(event, where)
+                event.changes = writes.after(state, before, "user", op, where)
+            self.stream.add(event, where)
         if isinstance(result, dist.Work):
             self._started[result] = waiting
         return result
 
-    def _number(self, call: Waiting, given: dict[str, Any]) -> Waiting:
+    def _start(self, call: Waiting, given: dict[str, Any]) -> Waiting:
+        """Number the call among those that it must be paired with on the other ranks."""
         source, destination, rank = _peer(given, "src"), _peer(given, "dst"), dist.get_rank()
         call.peer = destination if source is None else source
         if call.op.startswith(_NEW_GROUP):
-            ranks = given.get("ranks")
-            call.shapes = (
-                {"the list of ranks": sorted(ranks)} if isinstance(ranks, list | tuple | range) else {}
-            )
-            return (
-                call
-                if given.get("use_local_synchronization")
-                else self._stream.number(call, "new groups", None)
-            )
+            if isinstance(ranks := given.get("ranks"), list | tuple | range):
+                call.shapes = {"the list of ranks": sorted(ranks)}
+            is_local = given.get("use_local_synchronization")
+            return call if is_local else self.stream.start_call(call, "new groups", None)
         if call.op not in (*SENDS, *RECEIVES):
-            return self._stream.number_in(given.get("group"), call)
+            return self.stream.start_collective(call, given.get("group"))
         if call.peer is None:  # it receives from whichever rank sends
             return call
         ends = (rank, call.peer) if call.op in SENDS else (call.peer, rank)
         (group, _), call.tag = groups.describe(given.get("group")), given.get("tag", 0)
-        return self._stream.number(call, f"{group}, from {ends[0]} to {ends[1]}, tag {call.tag}", ends)
+        return self.stream.start_call(call, f"{group}, from {ends[0]} to {ends[1]}, tag {call.tag}", ends)
 
 
 def _peer(given: dict[str, Any], name: str) -> int | None:
@@ -224,5 +191,5 @@ def _user_namespaces() -> Iterator[dict[str, Any]]:
 
 
 def _may_be_users(file: str) -> bool:
-    # The cheap test first: a process has thousands of modules, and resolving a path is slow.
+    # A process has thousands of modules, and resolving a path is slow, so the cheap test comes first.
     return not file.startswith((sys.prefix, sys.base_prefix)) and owner_of(file) == "user"

@@ -1,141 +1,122 @@
-"""Fingerprints the trained parameters after each step, and after other writes. It sends no collective."""
+"""Fingerprints the trained parameters after each step and after other writes, so that ranks can be compared."""
 
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ddpviz.internals.tensors import fingerprint, finite, in_full_precision, is_readable
-from ddpviz.record.event_stream import EventStream
-from ddpviz.record.names import Names
-from ddpviz.record.reducers import Reducers
+from ddpviz.record.state import ParameterSet, State
 from ddpviz.trace.events import TensorId, Where
 from ddpviz.trace.weights import History, Parameter, Reading
 
-MAX_LINES = 4  # kept for one parameter between two steps
+MAX_LINES = 4  # of the writes to one parameter between two steps
 
 
-@dataclass
-class _Followed:
-    history: History
-    tensors: list["weakref.ref[Tensor]"]
-    steps: int = 0
-    joins: int = 0
-    sent: int = 0  # by the user's collectives, up to the last reading
-    ids: set[TensorId] = field(default_factory=set)
+def note_write(state: State, tensor: TensorId, where: Where | None) -> None:
+    if tensor.role == "parameter":
+        lines = state.written.setdefault(tensor, [])
+        if where and where not in lines and len(lines) < MAX_LINES:
+            lines.append(where)
 
 
-class Fingerprints:
-    def __init__(self, stream: EventStream, names: Names, reducers: Reducers) -> None:
-        self._stream, self._names, self._reducers = stream, names, reducers
-        self._followed: dict[tuple[int, ...], _Followed] = {}
-        self._histories = 0
-        self._written: dict[TensorId, list[Where]] = {}
-        self.sent = 0
+def before_step(state: State, optimizer: Optimizer, tensors: list[Tensor]) -> None:
+    parameters, is_new = _parameter_set(state, type(optimizer).__name__, tensors)
+    if is_new or _may_have_changed(state, parameters):
+        _record(state, parameters, "writes")
 
-    def histories(self) -> list[History]:
-        return [each.history for each in self._followed.values()]
 
-    def steps(self) -> list[int]:
-        return [each.steps for each in self._followed.values()]
+def after_step(state: State, optimizer: Optimizer, tensors: list[Tensor], where: Where | None) -> None:
+    rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
+    _record(state, _parameter_set(state, type(optimizer).__name__, tensors)[0], "step", where, rates)
 
-    def note_write(self, tensor: TensorId, where: Where | None) -> None:
-        if tensor.role == "parameter":
-            lines = self._written.setdefault(tensor, [])
-            if where and where not in lines and len(lines) < MAX_LINES:
-                lines.append(where)
 
-    def before_step(self, optimizer: Any, parameters: list[Tensor]) -> None:
-        followed, is_new = self._follow(type(optimizer).__name__, parameters)
-        if is_new or followed.joins != self._stream.joins or not followed.ids.isdisjoint(self._written):
-            self._read(followed, "writes", None)
+def after_updates_by_hand(state: State) -> None:
+    """A write to a wrapped parameter that has a gradient and no optimizer counts as a step."""
+    if not state.written:
+        return
+    stepped = {
+        name for known in state.parameter_sets.values() if known.history.optimizer for name in known.ids
+    }
+    for reducer in list(state.reducers.values()):
+        names = (TensorId(name, "parameter", reducer.model.label) for name in reducer.parameters)
+        own = {name: reducer.parameters[name.name] for name in names if name not in stepped}
+        written = [name for name in own if name in state.written]
+        if written and reducer.has_had_gradients:
+            where = next(iter(state.written[written[0]]), None)
+            _record(state, _parameter_set(state, "", list(own.values()))[0], "step", where)
 
-    def after_step(self, optimizer: Any, parameters: list[Tensor], where: Where | None) -> None:
-        rates = [float(group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]
-        self._read(self._follow(type(optimizer).__name__, parameters)[0], "step", where, rates)
 
-    def read_updates_by_hand(self) -> None:
-        """A write to a wrapped parameter that has a gradient and no optimizer is the user's own kind of step."""
-        if not self._written:
-            return
-        stepped = {id for each in self._followed.values() if each.history.optimizer for id in each.ids}
-        for reducer in list(self._reducers.of.values()):
-            ids = (TensorId(name, "parameter", reducer.model.label) for name in reducer.parameters)
-            own = {id: reducer.parameters[id.name] for id in ids if id not in stepped}
-            written = [id for id in own if id in self._written]
-            if written and reducer.has_had_gradients:
-                where = next(iter(self._written[written[0]]), None)
-                self._read(self._follow("", list(own.values()))[0], "step", where)
+def finish(state: State) -> None:
+    after_updates_by_hand(state)
+    for parameters in sorted(state.parameter_sets.values(), key=lambda known: not known.history.optimizer):
+        if _may_have_changed(state, parameters):
+            _record(state, parameters, "writes")
 
-    def finish(self) -> None:
-        self.read_updates_by_hand()
-        for followed in sorted(self._followed.values(), key=lambda each: not each.history.optimizer):
-            if followed.joins != self._stream.joins or not followed.ids.isdisjoint(self._written):
-                self._read(followed, "writes", None)
 
-    def _follow(self, optimizer: str, parameters: list[Tensor]) -> tuple[_Followed, bool]:
-        key = bool(optimizer), *map(id, parameters)
-        followed = self._followed.get(key)
-        if followed and all(tensor() is not None for tensor in followed.tensors):
-            return followed, False
-        history = History(self._histories, optimizer, self._describe(parameters))
-        self._histories += 1
-        self._stream.send(history)
-        # A loop may make new parameters for ever, as an attack or a meta-learner does.
-        self._followed = {key: each for key, each in self._followed.items() if each.tensors[0]() is not None}
-        followed = _Followed(history, list(map(weakref.ref, parameters)), sent=self.sent)
-        followed.ids = {each.id for each in history.parameters}
-        self._followed[key] = followed
-        return followed, True
+def _may_have_changed(state: State, parameters: ParameterSet) -> bool:
+    return parameters.joins != state.stream.joins or not parameters.ids.isdisjoint(state.written)
 
-    def _describe(self, parameters: list[Tensor]) -> list[Parameter]:
-        wrapped: dict[int, tuple[TensorId, Any, Any]] = {}
-        for wrapper, reducer in self._reducers.of.items():
-            for name, tensor in wrapper.module.named_parameters():
-                place = "ignored" if name in wrapper.parameters_to_ignore else "wrapped"
-                wrapped[id(tensor)] = (
-                    TensorId(name, "parameter", reducer.model.label),
-                    place,
-                    reducer.group[1],
-                )
-        is_mixed = any(id(tensor) in wrapped for tensor in parameters)
-        described = []
-        for tensor in parameters:
-            member = self._names.member_of(tensor)
-            name = (
-                member.id if member else TensorId(f"a parameter of shape {list(tensor.shape)}", "parameter")
-            )
-            is_beside = is_mixed or id(tensor) in self._reducers.beside
-            was_wrapped = member is not None and member.model.awaits_averaging
-            outside = "wrapped" if was_wrapped else "beside" if is_beside else "apart"
-            name, place, group = wrapped.get(id(tensor), (name, outside, None))
-            described.append(Parameter(name, tensor.numel() * tensor.element_size(), place, group))
-        return described
 
-    def _read(
-        self, followed: _Followed, after: Literal["step", "writes"], where: Where | None, rates: Any = ()
-    ) -> None:
-        if followed.joins != self._stream.joins:
-            followed.joins, followed.steps = self._stream.joins, 0
-        followed.steps += after == "step"
-        unwrapped = self._reducers.unwrapped()
-        with in_full_precision():
-            tensors = [
-                None if parameter.id.module in unwrapped else tensor()
-                for parameter, tensor in zip(followed.history.parameters, followed.tensors, strict=True)
-            ]
-            prints = [
-                fingerprint(each) if each is not None and is_readable(each) else None for each in tensors
-            ]
-            pairs = [[None, None] if each is None else finite(each.tolist()) for each in prints]
-        projections, norms = map(list, zip(*pairs, strict=True))
-        reading = Reading(followed.history.number, followed.steps, after, projections, norms)
-        reading.where, reading.index, reading.joins = where, self._stream.next_index - 1, followed.joins
-        reading.backwards, reading.rates = self._reducers.averaged, list(rates)
-        reading.sent, followed.sent = self.sent - followed.sent, self.sent
-        if self._written:
-            for at, parameter in enumerate(followed.history.parameters):
-                if (lines := self._written.pop(parameter.id, None)) and after == "writes":
-                    reading.writes[at] = lines
-        self._stream.send(reading)
+def _parameter_set(state: State, optimizer: str, tensors: list[Tensor]) -> tuple[ParameterSet, bool]:
+    """Returns the set of these tensors, and whether it is new."""
+    key = bool(optimizer), *map(id, tensors)
+    if (known := state.parameter_sets.get(key)) and all(tensor() is not None for tensor in known.tensors):
+        return known, False
+    history = History(state.histories, optimizer, _describe(state, tensors))
+    state.histories += 1
+    state.stream.send(history)
+    # Forget the sets that have been freed. A meta-learner makes new parameters at every step.
+    state.parameter_sets = {
+        k: known for k, known in state.parameter_sets.items() if known.tensors[0]() is not None
+    }
+    ids = {parameter.id for parameter in history.parameters}
+    state.parameter_sets[key] = ParameterSet(history, list(map(weakref.ref, tensors)), ids, state.bytes_sent)
+    return state.parameter_sets[key], True
+
+
+def _describe(state: State, tensors: list[Tensor]) -> list[Parameter]:
+    wrapped: dict[int, tuple[TensorId, Any, Any]] = {}
+    for wrapper, reducer in state.reducers.items():
+        for path, tensor in wrapper.module.named_parameters():
+            place = "ignored" if path in wrapper.parameters_to_ignore else "wrapped"
+            wrapped[id(tensor)] = TensorId(path, "parameter", reducer.model.label), place, reducer.group[1]
+    is_mixed = any(id(tensor) in wrapped for tensor in tensors)
+    described = []
+    for tensor in tensors:
+        member, is_beside = state.names.member_of(tensor), is_mixed or id(tensor) in state.beside_wrapped
+        outside: Any = (
+            "wrapped" if member and member.model.awaits_averaging else "beside" if is_beside else "apart"
+        )
+        name, place, group = wrapped.get(id(tensor)) or (state.names.parameter_id(tensor), outside, None)
+        described.append(Parameter(name, tensor.numel() * tensor.element_size(), place, group))
+    return described
+
+
+def _record(
+    state: State,
+    parameters: ParameterSet,
+    after: Literal["step", "writes"],
+    where: Where | None = None,
+    rates: Sequence[float] = (),
+) -> None:
+    history = parameters.history
+    if parameters.joins != state.stream.joins:
+        parameters.joins, parameters.steps = state.stream.joins, 0
+    parameters.steps += after == "step"
+    # A model whose wrapper has been freed may differ between the ranks from then on.
+    unwrapped = state.averaged_models - {reducer.model.label for reducer in state.reducers.values()}
+    reading = Reading(history.number, parameters.steps, after, [], [], where, state.stream.next_index - 1)
+    with in_full_precision():
+        for at, (parameter, reference) in enumerate(zip(history.parameters, parameters.tensors, strict=True)):
+            tensor: Any = None if parameter.id.module in unwrapped else reference()
+            projection, norm = finite(fingerprint(tensor).tolist()) if is_readable(tensor) else (None, None)
+            reading.projections.append(projection)
+            reading.norms.append(norm)
+            if state.written and (lines := state.written.pop(parameter.id, None)) and after == "writes":
+                reading.writes[at] = lines
+    reading.joins, reading.backwards, reading.rates = parameters.joins, state.averaged_backwards, list(rates)
+    reading.sent, parameters.bytes_sent = state.bytes_sent - parameters.bytes_sent, state.bytes_sent
+    state.stream.send(reading)

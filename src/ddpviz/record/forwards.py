@@ -1,174 +1,150 @@
-"""Follows which module is running, and records each forward."""
+"""Follows which module is running. Records each forward, and the batch that its first normalisation layer sees."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.internals import ddp, graph, modes
-from ddpviz.internals.patching import replaced
-from ddpviz.internals.tensors import unwatched
-from ddpviz.record import normalisations
-from ddpviz.record.event_stream import EventStream
-from ddpviz.record.names import Model, Names
-from ddpviz.record.saved_tensors import SavedTensors
-from ddpviz.trace.events import Forward, Normalised
+from ddpviz.internals.tensors import finite, is_readable, sample, unwatched
+from ddpviz.record import new_nodes, saved_tensors
+from ddpviz.record.names import Model
+from ddpviz.record.state import RunningModule, State
+from ddpviz.trace.events import Forward, Normalised, Values
+
+MAX_SAMPLES = 32
+_SAMPLE_NORMS = (nn.GroupNorm, nn.LayerNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, *_SAMPLE_NORMS)
 
 
-@dataclass(slots=True)
-class Frame:
-    module: nn.Module | None
-    model: Model | None  # whose forward this is part of
-    call: int | None = None  # set in a recomputation, when the model's own count may have moved on
-    path: str | None = None  # of the module in its model
-    cleanup: ExitStack | None = None
-    normalised: Normalised | None = None
+class ForwardHooks:
+    def __init__(self, state: State, mode: torch.overrides.TorchFunctionMode) -> None:
+        self.state, self._mode = state, mode
 
-
-class Forwards:
-    def __init__(self, stream: EventStream, names: Names, saved_tensors: SavedTensors) -> None:
-        self._stream, self._names, self._saved_tensors = stream, names, saved_tensors
-        self._thread = threading.get_ident()
-        self._stack: list[Frame] = []
-        self.before_repeat: Callable[[], None] = lambda: None  # a model runs again before its step
-
-    def install(self, cleanup: ExitStack, mode: torch.overrides.TorchFunctionMode) -> None:
-        self._mode = mode
+    def install(self, cleanup: ExitStack) -> None:
         cleanup.enter_context(register_module_forward_pre_hook(self.enter))
         cleanup.enter_context(register_module_forward_hook(self.leave, always_call=True))
-        cleanup.callback(self._unwind, 0)
-
-    @property
-    def module(self) -> nn.Module | None:
-        return self._stack[-1].module if self._stack else None
-
-    @property
-    def model(self) -> Model | None:
-        return self._stack[-1].model if self._stack else None
-
-    @property
-    def call(self) -> int | None:
-        frame = self._stack[-1] if self._stack else None
-        return (frame.call or frame.model.calls) if frame and frame.model else None
-
-    @property
-    def layer(self) -> str | None:
-        return self._stack[-1].path if self._stack else None
-
-    def place(self) -> tuple[str | None, str | None, int | None]:
-        """The running layer, its model, and which forward of that."""
-        if not self._stack:
-            return None, None, None
-        frame = self._stack[-1]
-        model = frame.model
-        return (frame.path, model.label, frame.call or model.calls) if model else (frame.path, None, None)
-
-    @contextmanager
-    def again(self, model: Model | None, call: int | None) -> Iterator[None]:
-        """A checkpoint recomputes a part of that forward. On a GPU it does so in one of backward's threads."""
-        depth = len(self._stack)
-        self._stack.append(Frame(None, model, call))
-        try:
-            with replaced(self, "_thread", threading.get_ident()):
-                yield
-        finally:
-            self._unwind(depth)
-
-    @contextmanager
-    def through_ddp(self, wrapper: DistributedDataParallel, model: Model) -> Iterator[None]:
-        self._record(wrapper.module, model, "ddp", no_sync=not wrapper.require_backward_grad_sync)
-        depth = len(self._stack)
-        self._stack.append(Frame(wrapper.module, model))
-        try:
-            yield
-        finally:
-            self._unwind(depth)
+        cleanup.callback(_unwind, self.state, 1)
 
     def enter(self, module: nn.Module, args: Any) -> None:
         if modes.is_tracing():
             return
-        if threading.get_ident() != self._thread:
+        state = self.state
+        if threading.get_ident() != state.thread:
             if torch.is_grad_enabled() and graph.running_node() is None:
-                self._stream.cannot_see("threads")
+                state.stream.cannot_see("threads")
             return
-        outer, layer = self._stack[-1] if self._stack else Frame(None, None), self._names.layers.get(module)
-        frame = Frame(module, outer.model, outer.call, layer.path or None if layer else None)
+        outer, layer = state.modules[-1], state.names.layers.get(module)
+        running = RunningModule(module, outer.model, outer.call, layer.path or None if layer else None)
         if modes.may_take_fast_path(module):
-            frame.cleanup = ExitStack()
-            frame.cleanup.enter_context(modes.hidden_from_fast_path(self._mode))
-        self._stack.append(frame)
+            running.cleanup = ExitStack()
+            running.cleanup.enter_context(modes.hidden_from_fast_path(self._mode))
+        state.modules.append(running)
         if isinstance(module, torch.jit.ScriptModule):
-            self._stream.cannot_see("torchscript")
-        # A forward inside backward is checkpointing's recomputation, not a call of the user's.
+            state.stream.cannot_see("torchscript")
+        # A forward inside backward is a checkpoint's recomputation, not a call by the user.
         if isinstance(modes.uncompiled(module), DistributedDataParallel) or graph.running_node() is not None:
             return
-        enters_wrapped_model = layer and layer.model.wrapped and layer.model is not frame.model
-        if enters_wrapped_model or (frame.model is None and _has_tensors(module)):
+        enters_wrapped_model = layer and layer.model.wrapped and layer.model is not running.model
+        if enters_wrapped_model or (running.model is None and _has_tensors(module)):
             if ddp.is_sharded(module):
-                self._stream.cannot_see("fsdp")
+                state.stream.cannot_see("fsdp")
             with unwatched():
-                layer = self._names.name_model(module)
-            frame.model, frame.path = layer.model, layer.path or None
-            frame.model.calls += 1
-            self._record(module, frame.model, "bypass" if frame.model.wrapped else "plain")
-        if (
-            (model := frame.model)
-            and model.awaits_normalisation
-            and isinstance(module, normalisations.LAYERS)
-        ):
+                layer = state.names.name_model(module)
+            running.model, running.path = layer.model, layer.path or None
+            layer.model.calls += 1
+            record(state, module, layer.model, "bypass" if layer.model.wrapped else "plain")
+        if (model := running.model) and model.awaits_normalisation and isinstance(module, _NORMS):
             model.awaits_normalisation = False
             with unwatched():
-                frame.normalised = normalisations.describe(
-                    module, args, model.label, model.calls, self.layer or ""
+                running.normalised = _describe_batch(
+                    module, args[0] if args else None, model, running.path or ""
                 )
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if modes.is_tracing() or threading.get_ident() != self._thread:
+        if modes.is_tracing() or threading.get_ident() != self.state.thread:
             return
-        for depth in reversed(range(len(self._stack))):
-            if self._stack[depth].module is module:
-                if event := self._stack[depth].normalised:
+        state = self.state
+        for depth in reversed(range(len(state.modules))):
+            if state.modules[depth].module is module:
+                if event := state.modules[depth].normalised:
                     with unwatched():
-                        event.running = event.running + normalisations.running_mean(module)
-                    self._stream.add(event, self._stream.line())
-                self._unwind(depth)
-                return
+                        event.running = event.running + _running_mean(module)
+                    state.stream.add(event, state.stream.line())
+                return _unwind(state, depth)
 
-    def _unwind(self, depth: int) -> None:
-        while len(self._stack) > depth:
-            if cleanup := self._stack.pop().cleanup:
-                cleanup.close()
 
-    def _record(self, module: nn.Module, model: Model, through: Any, no_sync: bool = False) -> None:
-        def is_layer(owner: object) -> bool:
-            layer = self._names.layers.get(owner) if isinstance(owner, nn.Module) else None
-            return layer is not None and layer.model is model
+@contextmanager
+def inside(state: State, running: RunningModule) -> Iterator[None]:
+    """Count what runs in this block as part of the given forward."""
+    depth = len(state.modules)
+    state.modules.append(running)
+    try:
+        yield
+    finally:
+        _unwind(state, depth)
 
-        # With `model.module.encode(x)`, the line that goes around the wrapper is the caller of that method.
-        where = self._stream.here(is_inside=is_layer if through == "bypass" else None)
-        grad_enabled = torch.is_grad_enabled()
-        model.awaits_normalisation = True
-        if grad_enabled:
-            model.last_forward = where
-            model.last_route = "no_sync" if no_sync else "ddp" if through == "ddp" else "bypass"
-        if model.calls > 1:
-            self.before_repeat()
-        self._saved_tensors.report_dropped()
-        due = model.broadcast_due if through == "ddp" else None
-        in_group = torch.distributed.is_initialized() if through == "plain" else None
-        self._stream.add(
-            Forward(model.label, model.calls, through, module.training, grad_enabled, no_sync, due, in_group),
-            where,
-        )
-        self._stream.flush()
+
+def _unwind(state: State, depth: int) -> None:
+    while len(state.modules) > depth:
+        if cleanup := state.modules.pop().cleanup:
+            cleanup.close()
+
+
+def record(state: State, module: nn.Module, model: Model, through: Any, no_sync: bool = False) -> None:
+    def is_layer(owner: object) -> bool:
+        layer = state.names.layers.get(owner) if isinstance(owner, nn.Module) else None
+        return layer is not None and layer.model is model
+
+    # With `model.module.encode(x)`, the line that bypasses the wrapper is the caller of `encode`.
+    where = state.stream.here(is_inside=is_layer if through == "bypass" else None)
+    model.awaits_normalisation = True
+    if grad_enabled := torch.is_grad_enabled():
+        model.last_forward = where
+        model.last_route = "no_sync" if no_sync else "ddp" if through == "ddp" else "bypass"
+    if model.calls > 1:
+        new_nodes.read_deferred(state)
+    saved_tensors.report_dropped(state)
+    event = Forward(model.label, model.calls, through, module.training, grad_enabled, no_sync)
+    event.broadcast_due = model.broadcast_due if through == "ddp" else None
+    event.in_group = dist.is_initialized() if through == "plain" else None
+    state.stream.add(event, where)
+    state.stream.flush()
 
 
 def _has_tensors(module: nn.Module) -> bool:
     return next(chain(module.parameters(), module.buffers()), None) is not None
+
+
+def _describe_batch(layer: nn.Module, batch: Any, model: Model, path: str) -> Normalised | None:
+    """Returns None for an input that has no samples or no channels."""
+    if not (is_readable(batch) and batch.is_floating_point() and batch.ndim > 1 and batch.numel()):
+        return None
+    channel: Tensor = batch.detach().select(-1 if isinstance(layer, nn.LayerNorm) else 1, 0)
+    means = channel.reshape(len(batch), -1).float().mean(1).tolist()
+    mean, *samples = finite([sum(means) / len(means), *means[:MAX_SAMPLES]])
+    over, kind = _normalises_over(layer), type(layer).__name__
+    return Normalised(
+        model.label, model.calls, path, over, kind, len(batch), samples, mean, _running_mean(layer)
+    )
+
+
+def _running_mean(layer: nn.Module) -> Values:
+    statistic = getattr(layer, "running_mean", None)
+    return [] if statistic is None else sample(statistic)[:1]
+
+
+def _normalises_over(layer: Any) -> Literal["rank", "ranks", "sample", "running"]:
+    if not layer.training and getattr(layer, "running_mean", None) is not None:
+        return "running"
+    if isinstance(layer, _SAMPLE_NORMS):
+        return "sample"
+    is_shared = isinstance(layer, nn.SyncBatchNorm) and layer.training and dist.is_initialized()
+    return "ranks" if is_shared and dist.get_world_size(layer.process_group) > 1 else "rank"

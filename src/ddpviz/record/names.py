@@ -1,19 +1,16 @@
 """Gives models and tensors the names that their author would use."""
 
-import weakref
 from collections import Counter
 from dataclasses import dataclass
 from itertools import count
-from typing import Literal
+from typing import Any, Literal
+from weakref import WeakKeyDictionary, ref
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from ddpviz.internals import modes
 from ddpviz.internals.tensors import own_tensors, storage_of
 from ddpviz.trace.events import TensorId, Where
-
-_ROLES: tuple[Literal["parameter", "buffer"], ...] = ("parameter", "buffer")
 
 
 @dataclass(eq=False)
@@ -23,8 +20,8 @@ class Model:
     awaits_averaging: bool = False  # it was wrapped for several ranks, and DDP has not averaged for it yet
     calls: int = 0  # forwards since its last optimizer step
     broadcast_due: bool | None = None  # DDP's flag as the latest call of the wrapper began
-    awaits_normalisation: bool = False  # the running forward has yet to reach a normalisation layer
-    # The last forward with gradients on, which a backward is taken to belong to.
+    awaits_normalisation: bool = False  # the running forward has not reached a normalisation layer yet
+    # The last forward with gradients on. The next backward is assumed to belong to it.
     last_forward: Where | None = None
     last_route: Literal["ddp", "no_sync", "bypass"] | None = None
 
@@ -41,12 +38,12 @@ class Layer:
 
 
 @dataclass
-class Member:
-    """A parameter or a buffer. It is looked up each time, so that nothing is kept alive."""
+class ModelTensor:
+    """A parameter or a buffer. It is looked up each time, so that the recorder does not keep it alive."""
 
     id: TensorId
     model: Model
-    owner: "weakref.ref[nn.Module]"
+    owner: "ref[nn.Module]"
     attribute: str
 
     def tensor(self) -> Tensor | None:
@@ -54,13 +51,12 @@ class Member:
 
 
 class Names:
-    """Tensors are known by their storage, so a view or a `.data` alias has its base's name."""
+    """A tensor is identified by its storage, so a view or a `.data` alias has the name of its base."""
 
     def __init__(self) -> None:
-        self.layers: weakref.WeakKeyDictionary[nn.Module, Layer] = weakref.WeakKeyDictionary()
-        self._members: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, Member]]
-        self._members = weakref.WeakKeyDictionary()
-        self._others: weakref.WeakKeyDictionary[torch.UntypedStorage, TensorId] = weakref.WeakKeyDictionary()
+        self.layers: WeakKeyDictionary[nn.Module, Layer] = WeakKeyDictionary()
+        self._members: WeakKeyDictionary[UntypedStorage, dict[int, ModelTensor]] = WeakKeyDictionary()
+        self._others: WeakKeyDictionary[UntypedStorage, TensorId] = WeakKeyDictionary()
         self._classes: Counter[str] = Counter()
         self._serials = count(1)
 
@@ -74,7 +70,7 @@ class Names:
         top.model.wrapped |= wrapped
         for path, inner in module.named_modules():
             known = self.layers.get(inner)
-            # What a wrapped model holds keeps the name that DDP knows it by.
+            # A layer of a wrapped model keeps the name that DDP knows it by.
             if known is None or (known.model is not top.model and (wrapped or not known.model.wrapped)):
                 self.layers[inner] = Layer(top.model, top.child(path))
             self.name_members(inner)
@@ -82,12 +78,8 @@ class Names:
 
     def name_members(self, module: nn.Module) -> None:
         layer = self.layers.get(module)
-        by_role = zip(_ROLES, own_tensors(module), strict=True)
-        for role, attribute, tensor in (
-            (role, *each) for role, tensors in by_role for each in tensors.items()
-        ):
-            storage = storage_of(tensor)
-            if layer is None or storage is None:
+        for role, attribute, tensor in own_tensors(module):
+            if layer is None or (storage := storage_of(tensor)) is None:
                 continue
             members, offset = self._members.setdefault(storage, {}), _byte_offset(tensor)
             known = members.get(offset)
@@ -95,36 +87,35 @@ class Names:
             # Tied weights keep their first name, as named_parameters does.
             if known is None or holder is None or self.layers[holder].model is not known.model:
                 name = TensorId(layer.child(attribute), role, layer.model.label)
-                members[offset] = Member(name, layer.model, weakref.ref(module), attribute)
+                members[offset] = ModelTensor(name, layer.model, ref(module), attribute)
 
-    def member(self, tensor: Tensor, storage: torch.UntypedStorage) -> Member | None:
+    def member(self, tensor: Tensor, storage: UntypedStorage) -> ModelTensor | None:
         members = self._members.get(storage)
         if not members:
             return None
         if len(members) == 1:
             return next(iter(members.values()))
-        # Several share a storage where a library has flattened them into one.
+        # Several parameters share a storage if a library has flattened them into one.
         offset = _byte_offset(tensor)
         return members[max((start for start in members if start <= offset), default=min(members))]
 
-    def member_of(self, tensor: Tensor) -> Member | None:
+    def member_of(self, tensor: Tensor) -> ModelTensor | None:
         storage = storage_of(tensor)
         return None if storage is None else self.member(tensor, storage)
+
+    def parameter_id(self, tensor: Tensor) -> TensorId:
+        member = self.member_of(tensor)
+        return member.id if member else TensorId(f"a parameter of shape {list(tensor.shape)}", "parameter")
 
     def models_of(self, tensors: list[Tensor]) -> list[Model]:
         return list(dict.fromkeys(member.model for member in map(self.member_of, tensors) if member))
 
-    def known(self, tensor: Tensor, storage: torch.UntypedStorage) -> TensorId | None:
+    def known(self, tensor: Tensor, storage: UntypedStorage) -> TensorId | None:
         member = self.member(tensor, storage)
         return member.id if member else self._others.get(storage)
 
-    def name_unowned(
-        self,
-        storage: torch.UntypedStorage,
-        name: str,
-        role: Literal["activation", "input"],
-        module: str | None,
-    ) -> TensorId:
+    def name_unowned(self, storage: UntypedStorage, name: str, role: Any, module: str | None) -> TensorId:
+        """Name an activation or an input."""
         self._others[storage] = TensorId(name, role, module, next(self._serials))
         return self._others[storage]
 

@@ -1,182 +1,197 @@
-"""Sees each torch call, to record the writes it makes and the tensors it saves.
+"""Sees each torch call, to record the writes that it makes and the tensors that it saves.
 
-A function mode, because the two other ways to watch each hide the error: saved-tensor hooks switch
-the version check off, and a dispatch mode stops foreach optimizers from bumping counters.
+This is a function mode, because the two other ways to watch both hide the error. Saved-tensor hooks switch
+the version check off, and a dispatch mode stops foreach optimizers from bumping version counters.
 """
 
+import sys
+import traceback
+import warnings
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
 from ddpviz.internals import ddp, graph, modes
-from ddpviz.internals.tensors import tensors_in, unwatched
-from ddpviz.record.backward import Backwards
-from ddpviz.record.cuts import Cuts
-from ddpviz.record.event_stream import EventStream
-from ddpviz.record.fingerprints import Fingerprints
-from ddpviz.record.forwards import Forwards
-from ddpviz.record.new_nodes import NewNodes
-from ddpviz.record.optimizers import Optimizers
-from ddpviz.record.saved_tensors import BeforeWrite, SavedTensors
-from ddpviz.trace.events import DATA_ASSIGNMENT, INDEX_ASSIGNMENT, Refused, Resized, Write, Writer
+from ddpviz.internals.patching import patched
+from ddpviz.internals.tensors import storage_of, tensors_in, unwatched
+from ddpviz.record import backward, fingerprints, new_nodes, optimizers, writes
+from ddpviz.record.state import State
+from ddpviz.trace.events import (
+    DATA_ASSIGNMENT,
+    INDEX_ASSIGNMENT,
+    NUMPY_WRITE,
+    Refused,
+    Resized,
+    Write,
+    Writer,
+)
 from ddpviz.trace.messages import says
 
 _BACKWARDS = {Tensor.backward: "backward", torch.autograd.backward: "backward", torch.autograd.grad: "grad"}
 _OPERATORS = {
-    "__iadd__": "+=",
-    "__isub__": "-=",
-    "__imul__": "*=",
-    "__itruediv__": "/=",
-    "__idiv__": "/=",
-    "__ifloordiv__": "//=",
-    "__imod__": "%=",
-    "__ipow__": "**=",
-    "__iand__": "&=",
-    "__ior__": "|=",
-    "__ixor__": "^=",
-    "__ilshift__": "<<=",
-    "__irshift__": ">>=",
-    "__setitem__": INDEX_ASSIGNMENT,
-    "__set__": DATA_ASSIGNMENT,
+    **{"__iadd__": "+=", "__isub__": "-=", "__imul__": "*=", "__itruediv__": "/=", "__idiv__": "/="},
+    **{"__ifloordiv__": "//=", "__imod__": "%=", "__ipow__": "**=", "__iand__": "&=", "__ior__": "|="},
+    **{"__ixor__": "^=", "__ilshift__": "<<=", "__irshift__": ">>="},
+    **{"__setitem__": INDEX_ASSIGNMENT, "__set__": DATA_ASSIGNMENT},
 }
 _NORMS = ("batch_norm", "instance_norm", "native_batch_norm", "batch_norm_gather_stats_with_counts")
 _TO_NUMPY = ("numpy", "__array__")
 _COMPUTED_ATTRIBUTES = ("data", "T", "mT")
 
 
-class Operations(TorchFunctionMode):
-    def __init__(
-        self,
-        stream: EventStream,
-        saved_tensors: SavedTensors,
-        forwards: Forwards,
-        new_nodes: NewNodes,
-        backwards: Backwards,
-        optimizers: Optimizers,
-        fingerprints: Fingerprints,
-        cuts: Cuts,
-    ) -> None:
+class OperationHooks(TorchFunctionMode):
+    def __init__(self, state: State) -> None:
         super().__init__()
-        self._stream, self._saved_tensors, self._forwards = stream, saved_tensors, forwards
-        self._new_nodes, self._backwards, self._optimizers = new_nodes, backwards, optimizers
-        self._fingerprints, self._cuts = fingerprints, cuts
+        self.state = state
+
+    def install(self, cleanup: ExitStack) -> None:
+        cleanup.enter_context(
+            patched(FunctionCtx, "save_for_backward", partial(new_nodes.note_custom, self.state))
+        )
+        cleanup.enter_context(modes.pushed(self))
+        cleanup.enter_context(modes.active_in_backward(self, lambda: self.state.backward is not None))
+        cleanup.enter_context(patched(warnings, "_showwarnmsg", _warn_at_users_line))
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if modes.is_tracing():
             return func(*args, **kwargs)
         op, name, may_write = _describe(getattr(func, "__name__", ""))
-        new_nodes, cuts = self._new_nodes, self._cuts
         if op == "__get__":
             op = name = getattr(getattr(func, "__self__", None), "__name__", "")
             if op not in _COMPUTED_ATTRIBUTES:
                 return func(*args, **kwargs)
-        if new_nodes.custom:
+        state = self.state
+        if state.custom_nodes:
             with unwatched():
-                new_nodes.finish_custom()
+                new_nodes.read_custom(state)
         if op in ("backward", "grad") and func in _BACKWARDS:
             return self._backward(func, args, kwargs)
 
         before, attach_saves = (
             self._before(op, name, func, args, kwargs) if may_write or kwargs else ((), None)
         )
-        first_node, new_nodes.running_op = graph.next_node_number(), name
+        first_node, state.op = graph.next_node_number(), name
         try:
             result = func(*args, **kwargs)
         except RuntimeError as error:
             if says(str(error), "leaf", "view"):
-                target = next((each.id for each in before if each.id.role == "parameter"), None)
-                event = Refused(_OPERATORS.get(op, op), str(error), self._forwards.layer, target)
-                self._stream.add(event, self._stream.here())
+                target = next((old.id for old in before if old.id.role == "parameter"), None)
+                event = Refused(_OPERATORS.get(op, op), str(error), state.modules[-1].path, target)
+                state.stream.add(event, state.stream.here())
             raise
         if before:
             self._record_writes(op, before)
         made_node = graph.next_node_number() != first_node
-        if made_node or cuts.awaits_backward:
+        if made_node or state.uses.awaits_backward:
             arguments = (*args, *kwargs.values()) if kwargs else args
             with unwatched():
                 if made_node:
                     made = args[0] if op == "__setitem__" else result
-                    new_nodes.after_operation(name, made, first_node, None if attach_saves else arguments)
+                    new_nodes.after_operation(
+                        state, name, made, first_node, None if attach_saves else arguments
+                    )
                     if attach_saves:
                         attach_saves()
-                if cuts.awaits_backward and not self._backwards.is_running:
-                    cuts.after_operation(op, arguments, result, made_node)
+                if state.uses.awaits_backward and state.backward is None:
+                    state.uses.after_operation(op, arguments, result, made_node)
         return result
 
     def _before(
-        self, op: str, name: str, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> tuple[list[BeforeWrite], Callable[[], None] | None]:
-        """The state of what the call may write to, and what to call once its node exists."""
+        self, op: str, name: str, func: Any, args: Any, kwargs: Any
+    ) -> tuple[list[writes.BeforeWrite], Any]:
+        """Returns the state of what the call may write to, and a function to call once its node exists."""
+        state = self.state
         with unwatched():
-            if op in _TO_NUMPY:
-                self._saved_tensors.share_with_numpy(args[0], self._stream.here())
+            if op in _TO_NUMPY and (storage := storage_of(args[0])) is not None:
+                state.shared_with_numpy.setdefault(storage, where := state.stream.here())
+                writes.expect_unseen(state, args[0], NUMPY_WRITE, where)
             if (targets := _targets(op, func, args, kwargs)) is None:
                 return [], None
-            written = [each for each in tensors_in(targets) if not self._optimizers.is_stepping(each)]
+            written = list(tensors_in(targets))
+            for storages in state.stepping.values():  # an optimizer's own writes are recorded as one step
+                written = [tensor for tensor in written if id(storage_of(tensor)) not in storages]
             is_in_place = op != "__set__" and written and args and written[0] is args[0]
-            is_plain = op not in _NORMS
-            attach_saves = self._new_nodes.before_in_place(name, func, args, kwargs) if is_in_place else None
-            return self._saved_tensors.before_write(
-                written, compare=is_plain, can_bump=is_plain
+            attach_saves = new_nodes.before_in_place(state, name, func, args, kwargs) if is_in_place else None
+            return writes.before(
+                state, written, compare=op not in _NORMS, can_bump=op not in _NORMS
             ), attach_saves
 
     def _backward(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        first_node = graph.next_node_number()
-        if not self._backwards.is_running:
+        state, first_node = self.state, graph.next_node_number()
+        if state.backward is None:
             with unwatched():
-                self._optimizers.after_updates_by_hand()
-        with self._backwards.running(_BACKWARDS[func], args[0], kwargs):
+                optimizers.count_updates_by_hand(state)
+        with backward.recording(state, _BACKWARDS[func], args[0], kwargs):
             gradients = func(*args, **kwargs)
         # For a gradient penalty, backward saves tensors of its own. On a GPU it does so in another
-        # thread, whose nodes are numbered apart and cannot be told from old ones.
+        # thread, whose nodes have their own numbers and cannot be told from old ones.
         if kwargs.get("create_graph") and graph.next_node_number() != first_node:
             with unwatched():
-                self._new_nodes.after_operation("autograd.grad", gradients, first_node)
+                new_nodes.after_operation(state, "autograd.grad", gradients, first_node)
         return gradients
 
-    def _record_writes(self, op: str, states: Sequence[BeforeWrite]) -> None:
-        by: Writer = "batch-norm" if op in _NORMS or ddp.is_batch_norm(self._forwards.module) else "user"
-        op, where = _OPERATORS.get(op, op), self._stream.here() if by == "user" else self._stream.line()
+    def _record_writes(self, op: str, targets: Sequence[writes.BeforeWrite]) -> None:
+        state, stream, running = self.state, self.state.stream, self.state.modules[-1]
+        by: Writer = "batch-norm" if op in _NORMS or ddp.is_batch_norm(running.module) else "user"
+        op, where = _OPERATORS.get(op, op), stream.here() if by == "user" else stream.line()
         with unwatched():
-            for before in states:
-                (change,) = self._saved_tensors.after_write(
-                    [before], by, op, where, layer=self._forwards.layer
-                )
-                self._fingerprints.note_write(before.id, where)
+            for old in targets:
+                (change,) = writes.after(state, [old], by, op, where, layer=running.path)
+                fingerprints.note_write(state, old.id, where)
                 if change.bumped or change.changed or change.spoils:
-                    self._stream.add(Write(by, op, change), where)
-                if before.tensor.shape != before.shape and before.id.role == "parameter":
-                    self._stream.add(Resized(before.id, list(before.shape), list(before.tensor.shape)), where)
+                    stream.add(Write(by, op, change), where)
+                if old.tensor.shape != old.shape and old.id.role == "parameter":
+                    stream.add(Resized(old.id, list(old.shape), list(old.tensor.shape)), where)
 
 
-@lru_cache(None)
+@cache
 def _describe(function_name: str) -> tuple[str, str, bool]:
-    """A function's name without its overload, the same as a user would say it, and whether it may write."""
+    """Returns the name without its overload, the name as a user would say it, and whether the call may write."""
     op = function_name.partition(".")[0]
-    may_write = (
-        op in _OPERATORS or op in _NORMS or op in _TO_NUMPY or (op.endswith("_") and not op.endswith("__"))
-    )
-    return op, op.removeprefix("__").removesuffix("__"), may_write
+    return op, op.removeprefix("__").removesuffix("__"), _is_in_place(op) or op in _NORMS or op in _TO_NUMPY
+
+
+def _is_in_place(op: str) -> bool:
+    return op in _OPERATORS or (op.endswith("_") and not op.endswith("__"))
 
 
 def _targets(op: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The arguments that a call may write to, or None. Whether it did is measured afterwards."""
+    """The arguments that a call may write to, or None. Whether it did write is measured afterwards."""
     if op == "__set__":
         return args[0] if func.__self__.__name__ == "data" else None
-    if op in _OPERATORS or (op.endswith("_") and not op.endswith("__")) or kwargs.get("inplace"):
+    if _is_in_place(op) or kwargs.get("inplace"):
         return None if op == "requires_grad_" else args[:1] or list(kwargs.values())[:1]
-    if op in _NORMS:  # their schema does not admit that they write their running statistics
+    if op in _NORMS:  # they write their running statistics, although their schema does not say so
         if kwargs.get("training") is False:
             return None
-        others = tensors_in([args[1:], kwargs])
-        return [tensor for tensor in others if not tensor.requires_grad]
+        return [tensor for tensor in tensors_in([args[1:], kwargs]) if not tensor.requires_grad]
     if op in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
         return args[1]
     return kwargs.get("out")
+
+
+def _warn_at_users_line(show: Callable[[Any], None], warning: Any) -> None:
+    """Python blames this file for torch's warnings, because it calls torch. Blame the original caller."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    handlers = [at for at, frame in enumerate(frames) if frame.f_code.co_name == "__torch_function__"]
+    if warning.filename != __file__ or not handlers:
+        return show(warning)
+    globals().pop(
+        "__warningregistry__", None
+    )  # or the same warning from another line would count as a repeat
+    at = next((at for at in handlers if frames[at].f_globals is globals()), handlers[0]) + 1
+    if frames[at].f_code.co_name == "handle_torch_function":
+        at += 2  # also skip the Python function that came here through it, which the mode has called again
+    caller = frames[min(at, len(frames) - 1)]
+    file, module = caller.f_code.co_filename, caller.f_globals.get("__name__")
+    registry = caller.f_globals.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(warning.message, warning.category, file, caller.f_lineno, module, registry)

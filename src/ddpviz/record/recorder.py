@@ -1,4 +1,4 @@
-"""Puts the recorder's parts together, and takes them out of torch again."""
+"""Installs the recorder's hooks in torch, and removes them again."""
 
 import os
 from collections.abc import Iterator
@@ -6,66 +6,41 @@ from contextlib import ExitStack, contextmanager
 
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpviz.internals import modes
+from ddpviz.internals import modes, support
 from ddpviz.internals.patching import replaced
-from ddpviz.internals.support import require_supported_torch
 from ddpviz.internals.tensors import unwatched
-from ddpviz.record import operations, warning_lines
-from ddpviz.record.backward import Backwards
-from ddpviz.record.checkpoints import Checkpoints
-from ddpviz.record.collectives import Collectives
-from ddpviz.record.cuts import Cuts
-from ddpviz.record.event_stream import EventStream, Sink
-from ddpviz.record.fingerprints import Fingerprints
-from ddpviz.record.forwards import Forwards
-from ddpviz.record.names import Names
-from ddpviz.record.new_nodes import NewNodes
-from ddpviz.record.optimizers import Optimizers
-from ddpviz.record.reducers import Reducers
-from ddpviz.record.saved_tensors import SavedTensors
-from ddpviz.record.wrappers import Wrappers
+from ddpviz.record import fingerprints, wrappers
+from ddpviz.record.checkpoints import CheckpointHooks
+from ddpviz.record.collectives import CollectiveHooks
+from ddpviz.record.event_stream import Sink
+from ddpviz.record.forwards import ForwardHooks
+from ddpviz.record.operations import OperationHooks
+from ddpviz.record.optimizers import OptimizerHooks
+from ddpviz.record.state import State
 from ddpviz.trace.events import Message
 
 _active: list["Recorder"] = []
 
 
 class Recorder:
-    """While entered, sends what this thread does with torch to `sink`, in batches of messages."""
+    """Inside its `with` block, sends what this thread does with torch to `sink`, in batches of messages."""
 
     def __init__(self, sink: Sink, max_steps: int | None = None, after_imports: bool = False) -> None:
-        """`after_imports`: the user's modules are loaded already, and must be searched for collectives."""
-        require_supported_torch()
-        self._stream = EventStream(sink)
-        self._max_steps, self._after_imports = max_steps, after_imports
+        """Pass `after_imports` if the user's modules may have imported collectives by name already."""
+        support.require_supported_torch()
+        support.require(support.COMPILER)
+        self._state, self._after_imports = State(sink, max_steps), after_imports
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Recorder":
-        stream, names = self._stream, Names()
-        cuts, saved_tensors = Cuts(stream), SavedTensors(stream, names)
-        reducers = Reducers(stream, cuts)
-        forwards = Forwards(stream, names, saved_tensors)
-        backwards = Backwards(stream, names, saved_tensors, reducers)
-        new_nodes = NewNodes(stream, names, saved_tensors, forwards, backwards)
-        self._fingerprints = fingerprints = Fingerprints(stream, names, reducers)
-        optimizers = Optimizers(
-            stream, names, saved_tensors, new_nodes, reducers, fingerprints, self._max_steps
-        )
-        mode = operations.Operations(
-            stream, saved_tensors, forwards, new_nodes, backwards, optimizers, fingerprints, cuts
-        )
-        self._wrappers = Wrappers(stream, names, saved_tensors, forwards, new_nodes, reducers, cuts)
-        collectives = Collectives(stream, names, saved_tensors, new_nodes, reducers, fingerprints)
-        checkpoints = Checkpoints(stream, forwards, new_nodes, backwards, cuts)
+        state, mode = self._state, OperationHooks(self._state)
         self._compiled = modes.compiled_frames()
         with ExitStack() as cleanup:
-            for part in (new_nodes, optimizers, self._wrappers, checkpoints):
-                part.install(cleanup)
-            collectives.install(cleanup, self._after_imports)
-            forwards.install(cleanup, mode)
-            cleanup.enter_context(modes.pushed(mode))
-            cleanup.enter_context(modes.active_in_backward(mode, lambda: backwards.is_running))
-            cleanup.enter_context(warning_lines.redirected_from(operations))
-            cleanup.callback(reducers.stop)
+            for hooks in (OptimizerHooks(state), wrappers.WrapperHooks(state), CheckpointHooks(state)):
+                hooks.install(cleanup)
+            CollectiveHooks(state).install(cleanup, self._after_imports)
+            ForwardHooks(state, mode).install(cleanup)
+            mode.install(cleanup)
             _active.append(self)
             cleanup.callback(_active.remove, self)
             self._cleanup = cleanup.pop_all()
@@ -74,15 +49,15 @@ class Recorder:
     def __exit__(self, kind: type[BaseException] | None = None, *exception: object) -> None:
         if kind in (None, SystemExit) and self in _active:
             with unwatched():
-                self._fingerprints.finish()
+                fingerprints.finish(self._state)
         self._cleanup.close()
         if modes.compiled_frames() > self._compiled:
-            self._stream.cannot_see("compile")
-        self._stream.flush()
+            self._state.stream.cannot_see("compile")
+        self._state.stream.flush()
 
     def add_wrapper(self, wrapper: DistributedDataParallel) -> None:
-        """Tell the recorder of a model that was wrapped before it started."""
-        self._wrappers.add_wrapper(wrapper)
+        """Record a model that was wrapped before the recorder started."""
+        wrappers.add_wrapper(self._state, wrapper)
 
     @staticmethod
     def active() -> "Recorder | None":
@@ -90,16 +65,16 @@ class Recorder:
 
     @contextmanager
     def also_sending_to(self, extra: Sink) -> Iterator[None]:
-        """Two recorders would each record the other, so a second listener shares this one."""
-        stream, sink = self._stream, self._stream.sink
+        """Share this recorder with a second sink. Two recorders would record each other's calls."""
+        stream, sink = self._state.stream, self._state.stream.sink
 
         def both(messages: list[Message]) -> None:
             sink(messages)
             extra(messages)
 
         stream.flush()
-        stream.forget_sources()
-        extra(list(self._fingerprints.histories()))
+        stream.sent_files.clear()
+        extra([parameters.history for parameters in self._state.parameter_sets.values()])
         with replaced(stream, "sink", both):
             try:
                 yield
@@ -107,12 +82,12 @@ class Recorder:
                 stream.flush()
 
 
-def _leave_forked_child() -> None:
+def _stop_in_forked_child() -> None:
     """A DataLoader worker is not the rank, and must not write to the rank's sink."""
     for recorder in reversed(_active.copy()):
-        recorder._stream.sink = lambda messages: None
+        recorder._state.stream.sink = lambda messages: None
         recorder._cleanup.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_forked_child)
+    os.register_at_fork(after_in_child=_stop_in_forked_child)

@@ -1,211 +1,211 @@
-"""Follows each DDP reducer: which gradients it expects, which arrive, and whether it averaged them.
+"""Follows each DDP reducer: which gradients it expects, which arrive, and whether it averages them.
 
-The reducer is C++ and tells nothing. This listens on the nodes that it listens on, and reads the
-process group's own count of collectives.
+The reducer is written in C++ and cannot be asked. So this puts hooks on the autograd nodes that the reducer
+hooks, and reads the process group's own count of collectives.
 """
 
 import weakref
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.internals import ddp, graph, groups
-from ddpviz.internals.tensors import sample, unwatched
-from ddpviz.record.cuts import Cuts
-from ddpviz.record.event_stream import EventStream
+from ddpviz.internals.tensors import sample, storage_of, unwatched
 from ddpviz.record.names import Model
-from ddpviz.trace.events import AllReduce, Reduction, TensorId, Values, Waiting, Where
+from ddpviz.record.state import ReducerState, RunningBackward, State
+from ddpviz.trace.events import AllReduce, Reduction, TensorId, Unsynced, Waiting, Where
 
 
-class Reducer:
-    """What is known of one wrapper's reducer."""
-
-    def __init__(self, model: Model, wrapped_now: bool, group: Any) -> None:
-        self.model, self.wrapped_now, self.group = model, wrapped_now, groups.describe(group)
-        self.parameters: dict[str, Tensor] = {}
-        self.hooks: dict[str, tuple[graph.Node, Any]] = {}
-        self.late: set[str] = set()  # frozen when DDP was built, so it never took them on
-        self.armed = False
-        self.has_reduced = self.has_had_gradients = False
-        self.buckets_are_rebuilt: bool | None = None  # as they were last recorded
-        self.unreached: list[str] = []  # by the forward that armed it
-        self.ready: set[str] = set()  # since it was armed
-        self.first_ready: set[str] | None = None
-        self.arrived: list[str] = []  # in this backward
-        self.repeated: list[str] = []
-        self.local_gradient: Values = []  # of arrived[0]
-
-    def arm(self, unreached: list[str]) -> None:
-        self.armed, self.unreached, self.ready = True, unreached, set()
-
-    def not_among(self, ids: set[int]) -> list[str]:
-        return [name for name, tensor in self.parameters.items() if id(tensor) not in ids]
-
-    def has_lost(self, name: str) -> bool:
-        """Another dtype or device gives a parameter a new node, on which DDP does not listen."""
-        parameter = self.parameters[name]
-        return parameter.requires_grad and graph.accumulator(parameter) is not self.hooks[name][0]
-
-    def in_order(self, names: set[str]) -> list[str]:
-        """In the model's order, but led by the latest arrival: if torch raised, that is the one it names."""
-        ordered = [name for name in self.parameters if name in names]
-        return sorted(ordered, key=lambda name: [name] != self.arrived[-1:])
+def follow(
+    state: State, wrapper: DistributedDataParallel, model: Model, saw_wrap: bool = False
+) -> ReducerState:
+    """Start to follow a wrapper. For a known one, add the parameters that have become trainable."""
+    if is_new := wrapper not in state.reducers:
+        state.reducers[wrapper] = ReducerState(model, saw_wrap, groups.describe(wrapper.process_group))
+        model.awaits_averaging = saw_wrap and wrapper.process_group.size() > 1
+    reducer = state.reducers[wrapper]
+    for name, parameter in wrapper.module.named_parameters():
+        if (
+            parameter.requires_grad
+            and name not in reducer.parameters
+            and name not in wrapper.parameters_to_ignore
+        ):
+            node = graph.accumulator(parameter)
+            hook = node.register_prehook(partial(_on_gradient, state, weakref.ref(reducer), name))
+            reducer.parameters[name], reducer.hooks[name] = parameter, (node, hook)
+            if reducer.saw_wrap and not is_new:
+                reducer.frozen_at_wrap.add(name)
+    return reducer
 
 
-class Reducers:
-    def __init__(self, stream: EventStream, cuts: Cuts) -> None:
-        self._stream, self._cuts = stream, cuts
-        self.averaged = 0  # backward passes in which DDP averaged
-        self._ever_averaged: set[str] = set()
-        self.beside: set[int] = set()  # by id, the leaves that have shared a backward with a wrapped model
-        self.of: weakref.WeakKeyDictionary[DistributedDataParallel, Reducer] = weakref.WeakKeyDictionary()
-        self.local: dict[int, tuple[Any, Where | None]] = {}  # by parameter: why it is not averaged
-        self.reduced_by_hand = 0  # elements that the user has all-reduced since
-        self.user_gathers = False
-        self._where: Where | None = None
-        self._counts: dict[Any, int | None] = {}
-        self.in_backward = False
-        self.user_collectives = 0  # made during this backward, by SyncBatchNorm for one
+def remove_hooks(state: State) -> None:
+    for reducer in state.reducers.values():
+        for _, hook in reducer.hooks.values():
+            hook.remove()
+    state.reducers.clear()
 
-    def listen(self, wrapper: DistributedDataParallel, model: Model, wrapped_now: bool = False) -> Reducer:
-        """Start on a wrapper, or take on its parameters that have become trainable."""
-        is_new = wrapper not in self.of
-        if is_new:
-            self.of[wrapper] = Reducer(model, wrapped_now, wrapper.process_group)
-            model.awaits_averaging = wrapped_now and wrapper.process_group.size() > 1
-        reducer = self.of[wrapper]
-        for name, parameter in wrapper.module.named_parameters():
-            is_unknown = name not in reducer.parameters and name not in wrapper.parameters_to_ignore
-            if parameter.requires_grad and is_unknown:
-                node = graph.accumulator(parameter)
-                hook = node.register_prehook(partial(self._on_gradient, weakref.ref(reducer), name))
-                reducer.parameters[name] = parameter
-                reducer.hooks[name] = node, hook
-                if reducer.wrapped_now and not is_new:
-                    reducer.late.add(name)
-        return reducer
 
-    def stop(self) -> None:
-        for reducer in self.of.values():
-            for _, hook in reducer.hooks.values():
-                hook.remove()
-        self.of.clear()
+def unreached(reducer: ReducerState, outputs: Any) -> list[str]:
+    """The parameters that these outputs do not depend on."""
+    reached = graph.leaves(graph.walk_from(outputs))
+    return [name for name, parameter in reducer.parameters.items() if id(parameter) not in reached]
 
-    def unwrapped(self) -> set[str]:
-        """The models that trained under DDP, and whose wrappers have since been let go."""
-        return self._ever_averaged - {reducer.model.label for reducer in self.of.values()}
 
-    def note_graph(self, leaves: set[int]) -> None:
-        if any(id(each) in leaves for reducer in self.of.values() for each in reducer.parameters.values()):
-            self.beside |= leaves
-
-    def begin(self, where: Where | None) -> None:
-        self._where, self.in_backward, self.user_collectives = where, True, 0
-        self._counts = {
-            wrapper.process_group: ddp.collectives_so_far(wrapper.process_group) for wrapper in self.of
-        }
-
-    def _on_gradient(self, reference: "weakref.ref[Reducer]", name: str, incoming: tuple[Any, ...]) -> None:
-        reducer = reference()
-        if reducer is None or not self.in_backward:
-            return
-        if not reducer.arrived:
-            with unwatched():
-                parts = [part for part in (incoming[0], reducer.parameters[name].grad) if part is not None]
-                samples = zip(*map(sample, parts), strict=False)
-                reducer.local_gradient = [None if None in each else sum(each) for each in samples]
-            if reducer.armed:
-                waiting = Waiting("all_reduce", "gradients", self._where, reducer.model.label)
-                self._stream.announce(self._stream.number(waiting, *reducer.group))
-        reducer.arrived.append(name)
-        reducer.has_had_gradients = True
-        if reducer.armed and name in reducer.ready:
-            reducer.repeated.append(name)
-        reducer.ready.add(name)
-
-    def end(self, failed: bool, reached: set[int]) -> list[Reduction]:
-        self.in_backward = False
-        counts = [(ddp.collectives_so_far(group), before) for group, before in self._counts.items()]
-        made = sum(now - before for now, before in counts if now is not None and before is not None)
-        # A communication hook's collectives stand for DDP's own.
-        made -= 0 if any(map(ddp.comm_hooks, self.of)) else self.user_collectives
-        may_have_reduced = not failed and (made > 0 or any(now is None for now, _ in counts))
-        self._counts = {}
-        reductions, reduced = [], []
-        for wrapper, reducer in list(self.of.items()):
-            if reducer.arrived:
-                reductions.append(self._conclude(wrapper, reducer, may_have_reduced, reached))
-                if reductions[-1].complete:
-                    reduced.append(reducer)
-        for reducer in reduced:
-            for name in reducer.parameters.keys() - reducer.late:
-                self.local.pop(id(reducer.parameters[name]), None)
-        self.averaged += bool(reduced)
-        self._ever_averaged.update(reducer.model.label for reducer in reduced)
-        if reduced and made > 0:
-            self._stream.add(_all_reduce(reduced, made), self._where)
-        for reducer in self.of.values():
-            reducer.arrived, reducer.repeated = [], []
-        if reductions and not any(each.armed for each in self.of.values()):
-            self._cuts.forget()
-        return reductions
-
-    def _conclude(
-        self, wrapper: DistributedDataParallel, reducer: Reducer, may_have_reduced: bool, reached: set[int]
-    ) -> Reduction:
-        model, static, finds_unused = reducer.model, wrapper.static_graph, wrapper.find_unused_parameters
-        # A failed backward stops early: add the parameters that it was heading for.
-        used = reducer.ready | {name for name, tensor in reducer.parameters.items() if id(tensor) in reached}
-        result = Reduction(model.label, reducer.armed, False, model.last_forward, finds_unused, static)
-        result.arrived = reducer.arrived
-        result.repeated = reducer.in_order(set(reducer.repeated))
+def _on_gradient(state: State, reference: "weakref.ref[ReducerState]", name: str, incoming: Any) -> None:
+    if (reducer := reference()) is None or state.backward is None:
+        return
+    if not reducer.arrived:
+        with unwatched():
+            parts = [part for part in (incoming[0], reducer.parameters[name].grad) if part is not None]
+            samples = zip(*map(sample, parts), strict=False)
+            reducer.local_gradient = [None if None in values else sum(values) for values in samples]
         if reducer.armed:
-            expected = reducer.parameters.keys() - reducer.late
-            if static:
-                if reducer.first_ready is None:
-                    reducer.first_ready = set(used)
-                result.new = reducer.in_order(used - reducer.first_ready)
-                expected &= reducer.first_ready
-            elif finds_unused:
-                expected -= set(reducer.unreached)
-                result.written_off = reducer.in_order(used & set(reducer.unreached))
-            result.missing = reducer.in_order(expected - used)
-            if result.missing:
-                result.cuts = self._cuts.explain({name: reducer.parameters[name] for name in result.missing})
-            elif len(used) < len(reducer.parameters):
-                result.cuts = self._cuts.accidental(
-                    {name: each for name, each in reducer.parameters.items() if name not in used}
-                )
-        result.comm_hook = "".join(ddp.comm_hooks(wrapper)[:1])
-        # With no forward seen, recording began between it and this backward.
-        result.complete = (
-            may_have_reduced and (reducer.armed or model.last_route is None) and not result.missing
+            waiting = Waiting("all_reduce", "gradients", state.backward.where, reducer.model.label)
+            state.stream.announce(state.stream.start_call(waiting, *reducer.group))
+    reducer.arrived.append(name)
+    reducer.has_had_gradients = True
+    if reducer.armed and name in reducer.ready:
+        reducer.repeated.append(name)
+    reducer.ready.add(name)
+
+
+def end_backward(state: State, backward: RunningBackward, failed: bool, reached: set[int]) -> list[Reduction]:
+    """Say how this backward went for each reducer. `reached` has the leaves of a backward that failed."""
+    counts = [(groups.collectives_so_far(group), old) for group, old in backward.collectives_before.items()]
+    made = sum(new - old for new, old in counts if new is not None and old is not None)
+    if not any(map(ddp.comm_hooks, state.reducers)):  # a communication hook's collectives count as DDP's
+        made -= backward.user_collectives
+    may_have_reduced = not failed and (made > 0 or any(new is None for new, _ in counts))
+    results = {
+        reducer: _conclude(state, wrapper, reducer, may_have_reduced, reached)
+        for wrapper, reducer in list(state.reducers.items())
+        if reducer.arrived
+    }
+    reduced = [reducer for reducer, result in results.items() if result.complete]
+    size = 0
+    for reducer in reduced:
+        state.averaged_models.add(reducer.model.label)
+        for name in reducer.parameters.keys() - reducer.frozen_at_wrap:
+            state.unaveraged.pop(id(parameter := reducer.parameters[name]), None)
+            size += parameter.numel() * parameter.element_size()
+    state.averaged_backwards += bool(reduced)
+    if reduced and made > 0:
+        first, labels = reduced[0], [reducer.model.label for reducer in reduced]
+        shown = TensorId(first.arrived[0], "parameter", first.model.label)
+        averaged = [] if (gradient := first.parameters[shown.name].grad) is None else sample(gradient)
+        state.stream.add(AllReduce(labels, made, size, shown, first.local_gradient, averaged), backward.where)
+    for reducer in state.reducers.values():
+        reducer.arrived, reducer.repeated = [], []
+    if results and not any(reducer.armed for reducer in state.reducers.values()):
+        state.uses.reset()
+    return list(results.values())
+
+
+def _conclude(
+    state: State, wrapper: Any, reducer: ReducerState, may_have_reduced: bool, reached: set[int]
+) -> Reduction:
+    def in_order(names: set[str]) -> list[str]:
+        """In the model's order, but the latest arrival comes first, because torch's error names that one."""
+        return sorted(
+            (name for name in parameters if name in names), key=lambda name: name != reducer.arrived[-1]
         )
-        if reducer.armed:
-            reason = "incomplete"
-        else:
-            reason = "second-backward" if model.last_route == "ddp" else model.last_route or "bypass"
-        self.reduced_by_hand = 0
-        for name in reducer.arrived:
-            why = "frozen-at-wrap" if name in reducer.late else reason
-            self.local[id(reducer.parameters[name])] = why, model.last_forward
-        if result.complete:
-            reducer.armed, reducer.has_reduced, model.awaits_averaging = False, True, False
-        return result
+
+    model, parameters = reducer.model, reducer.parameters
+    static, finds_unused = wrapper.static_graph, wrapper.find_unused_parameters
+    # A failed backward stops early, so add the parameters that it would have reached.
+    used = reducer.ready | {name for name, parameter in parameters.items() if id(parameter) in reached}
+    result = Reduction(model.label, reducer.armed, False, model.last_forward, finds_unused, static)
+    result.arrived, result.repeated = reducer.arrived, in_order(set(reducer.repeated))
+    result.comm_hook = "".join(ddp.comm_hooks(wrapper)[:1])
+    reason: str = "second-backward" if model.last_route == "ddp" else model.last_route or "bypass"
+    if reducer.armed:
+        reason, expected = "incomplete", parameters.keys() - reducer.frozen_at_wrap
+        if static:
+            if reducer.first_ready is None:
+                reducer.first_ready = set(used)
+            result.new = in_order(used - reducer.first_ready)
+            expected &= reducer.first_ready
+        elif finds_unused:
+            expected -= set(reducer.unreached)
+            result.written_off = in_order(used & set(reducer.unreached))
+        result.missing = in_order(expected - used)
+        if result.missing:
+            result.cuts = state.uses.why_no_gradient({name: parameters[name] for name in result.missing})
+        elif len(used) < len(parameters):
+            result.cuts = state.uses.lost_by_accident({n: p for n, p in parameters.items() if n not in used})
+    # If no forward was seen, recording began between the forward and this backward.
+    result.complete = may_have_reduced and (reducer.armed or model.last_route is None) and not result.missing
+    state.reduced_by_hand = 0
+    for name in reducer.arrived:
+        why = "frozen-at-wrap" if name in reducer.frozen_at_wrap else reason
+        state.unaveraged[id(parameters[name])] = why, model.last_forward
+    if result.complete:
+        reducer.armed, reducer.has_reduced, model.awaits_averaging = False, True, False
+    return result
 
 
-def _all_reduce(reducers: list[Reducer], collectives: int) -> AllReduce:
-    size = sum(
-        parameter.numel() * parameter.element_size()
-        for reducer in reducers
-        for name, parameter in reducer.parameters.items()
-        if name not in reducer.late
-    )
-    first = reducers[0]
-    name = TensorId(first.arrived[0], "parameter", first.model.label)
-    gradient = first.parameters[name.name].grad
-    after = [] if gradient is None else sample(gradient)
-    labels = [reducer.model.label for reducer in reducers]
-    return AllReduce(labels, collectives, size, name, first.local_gradient, after)
+def find_unaveraged(state: State, stepped: list[Tensor]) -> Iterator[Unsynced]:
+    """At an optimizer step, find the gradients that DDP has not averaged, grouped by the reason."""
+    others = {id(parameter): parameter for parameter in stepped}
+    owner = None
+    found: dict[tuple[str, Any, Any], dict[str, Tensor]] = defaultdict(dict)
+    # The newest wrapper comes first, because a model that was wrapped again no longer uses its old one.
+    for wrapper, reducer in reversed(list(state.reducers.items())):
+        model = reducer.model
+        for name, parameter in reducer.parameters.items():
+            if others.pop(id(parameter), None) is None:
+                continue
+            why = state.unaveraged.pop(id(parameter), None) or _why_none_arrived(reducer, name)
+            if state.backward and reducer.armed:
+                why = "in-backward", model.last_forward
+            if wrapper.process_group.size() > 1:
+                owner = model
+                if why:
+                    found[model.label, why[0], why[1]][name] = parameter
+        for name, parameter in wrapper.module.named_parameters() if others else ():
+            if name in wrapper.parameters_to_ignore:
+                others.pop(id(parameter), None)
+    # Any other parameter of a wrapped model was replaced after wrapping, or its wrapper has been freed.
+    has_peers = {
+        reducer.model: wrapper.process_group.size() > 1 for wrapper, reducer in state.reducers.items()
+    }
+    for parameter in list(others.values()):
+        member = state.names.member_of(parameter)
+        if (
+            member
+            and member.tensor() is parameter
+            and has_peers.get(model := member.model, model.awaits_averaging)
+        ):
+            reason = "replaced" if model in has_peers else "dropped"
+            found[model.label, reason, model.last_forward][member.id.name] = others.pop(id(parameter))
+    # Ranks that gather each other's tensors may hold different shards of a layer on purpose.
+    if owner and not state.user_gathers:
+        for parameter in others.values():
+            if isinstance(parameter, nn.Parameter):
+                name, member = state.names.parameter_id(parameter).name, state.names.member_of(parameter)
+                name = f"{member.model.label}.{name}" if member and not member.model.wrapped else name
+                found[owner.label, "outside", owner.last_forward][name] = parameter
+    for (module, why_not, forward), parameters in found.items():
+        moving = {name: tensor for name, tensor in parameters.items() if _has_gradient(tensor)}
+        if state.reduced_by_hand < sum(tensor.numel() for tensor in moving.values()):
+            yield Unsynced(module, list(moving), why_not, forward)
+
+
+def _why_none_arrived(reducer: ReducerState, name: str) -> tuple[str, Where | None] | None:
+    model, parameter = reducer.model, reducer.parameters[name]
+    # Another dtype or device gives a parameter a new autograd node, on which DDP has no hook.
+    is_unheard = name not in reducer.ready and parameter.requires_grad
+    if is_unheard and graph.accumulator(parameter) is not reducer.hooks[name][0]:
+        return "replaced", model.last_forward
+    # A gradient that no backward delivered was assigned by the user.
+    return ("assigned", model.last_forward) if model.awaits_averaging and model.last_route else None
+
+
+def _has_gradient(parameter: Tensor) -> bool:
+    if (gradient := parameter.grad) is None or storage_of(parameter) is None:
+        return False
+    return gradient.is_sparse or bool(gradient.any())

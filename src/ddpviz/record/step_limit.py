@@ -1,4 +1,4 @@
-"""Decides when a long training has taken enough steps: when every optimizer has taken its share."""
+"""Ends a long training once every optimizer has taken the number of steps that was asked for."""
 
 import weakref
 from collections import Counter
@@ -24,17 +24,17 @@ class StepCounts:
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        # By a parameter's id, as a loop may make its optimizer anew for each step.
+        # Counted by a parameter's id, because a loop may make a new optimizer for each step.
         self._steps: Counter[int] = Counter()
 
     def construct(
-        self, construct: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any
+        self, init: Callable[..., None], optimizer: Optimizer, /, *args: Any, **kwargs: Any
     ) -> None:
-        construct(optimizer, *args, **kwargs)
+        init(optimizer, *args, **kwargs)
         self.optimizers.add(optimizer)
 
     def are_trained(self, tensors: list[Tensor]) -> bool:
-        """False for an optimizer of inputs, such as an attack's, beside the one that trains the model."""
+        """False for the inputs that a second optimizer updates, as in an adversarial attack."""
         if tensors and isinstance(tensors[0], nn.Parameter):
             return True
         everything = (tensors, *map(parameters_of, self.optimizers))
@@ -42,7 +42,7 @@ class StepCounts:
         return bool(tensors) and (own or not any(others))
 
     def count(self, parameters: list[Tensor]) -> int:
-        """Note a step of these parameters, and give the number that they have taken."""
+        """Count a step of these parameters, and return how many they have taken."""
         steps = 1 + self._steps[id(parameters[0])]
         for parameter in parameters:
             self._steps[id(parameter)] = steps
@@ -60,7 +60,7 @@ class StepCounts:
 
 @contextmanager
 def step_limit(limit: int | None) -> Iterator[None]:
-    """Ends a run that is not recorded where the recorder would."""
+    """For a run that is not recorded: raise StepLimit at the step where the recorder would."""
     counts = StepCounts(limit)
 
     def after_step(optimizer: Optimizer, *_: object) -> None:

@@ -19,8 +19,8 @@ from ddpviz.trace.events import StackFrame, Where
 MAX_FRAMES = 32
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_CASES = _PACKAGE / "course" / "cases"  # their code stands for a learner's
-_PLUMBING = (_PACKAGE, Path(torch.__file__).resolve().parent)
+_CASES = _PACKAGE / "course" / "cases"  # the five cases count as the user's code
+_INTERNAL = (_PACKAGE, Path(torch.__file__).resolve().parent)
 _PYTHON = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "scripts")]
 
 
@@ -40,7 +40,7 @@ def user_line() -> Where | None:
 
 
 def user_stack(is_inside: Callable[[object], bool] | None = None) -> Where | None:
-    """As `user_line`, with all of the user's frames. It ends before the methods of objects that are inside."""
+    """Like `user_line`, with all of the user's frames. It stops at a method whose `self` passes `is_inside`."""
     frames: list[tuple[str, int, str]] = []
     frame: FrameType | None = sys._getframe(1)
     while frame:
@@ -77,15 +77,16 @@ def is_users(module: torch.nn.Module) -> bool:
 
 
 @cache
-def owner_of(file: str) -> Literal["user", "library", "plumbing"]:
+def owner_of(file: str) -> Literal["user", "library", "internal"]:
+    """Whose code a file holds. "internal" means ddpviz, torch, or Python itself."""
     if file.startswith("<"):
         is_generated = file.startswith(("<frozen", "<eval_with_key")) or not linecache.getlines(file)
-        return "plumbing" if is_generated else "user"
+        return "internal" if is_generated else "user"
     path = Path(os.path.realpath(file))
     if path.is_relative_to(_CASES):
         return "user"
-    if any(path.is_relative_to(folder) for folder in _PLUMBING):
-        return "plumbing"
+    if any(path.is_relative_to(folder) for folder in _INTERNAL):
+        return "internal"
     if {"site-packages", "dist-packages"} & set(path.parts):
         return "library"
-    return "plumbing" if any(path.is_relative_to(folder) for folder in _PYTHON) else "user"
+    return "internal" if any(path.is_relative_to(folder) for folder in _PYTHON) else "user"

@@ -1,6 +1,6 @@
 """Records what DistributedDataParallel does: its construction, its buffer broadcasts and its forwards."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from inspect import signature
 from typing import Any
@@ -10,40 +10,24 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ddpviz.internals import ddp, graph, groups, modes
+from ddpviz.internals import ddp, groups, modes
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.internals.patching import patched, replaced
 from ddpviz.internals.tensors import storage_of, unwatched
-from ddpviz.record.cuts import Cuts
-from ddpviz.record.event_stream import EventStream
-from ddpviz.record.forwards import Forwards
-from ddpviz.record.names import Names
-from ddpviz.record.new_nodes import NewNodes
-from ddpviz.record.reducers import Reducer, Reducers
-from ddpviz.record.saved_tensors import SavedTensors
+from ddpviz.record import forwards, new_nodes, reducers, saved_tensors, writes
+from ddpviz.record.state import ReducerState, RunningModule, State
 from ddpviz.record.user_code import calling_libraries, is_users
 from ddpviz.trace.events import Buckets, Change, Returned, Sync, Waiting, Where, Wrap
 
 _ARGUMENTS = list(signature(DistributedDataParallel).parameters)
 
 
-class Wrappers:
-    def __init__(
-        self,
-        stream: EventStream,
-        names: Names,
-        saved_tensors: SavedTensors,
-        forwards: Forwards,
-        new_nodes: NewNodes,
-        reducers: Reducers,
-        cuts: Cuts,
-    ) -> None:
-        self._cuts = cuts
-        # torch.compile may be watching for calls to compile, and a `with` would give it ours.
+class WrapperHooks:
+    def __init__(self, state: State) -> None:
+        self.state, self.stream = state, state.stream
+        # Under torch.compile, a `with` statement in the hooks would get the recorder's own code compiled.
         self._enter, self._leave = modes.untraced(_enter), modes.untraced(_leave)
         self._returned = modes.untraced(self._record_return)
-        self._stream, self._names, self._saved_tensors = stream, names, saved_tensors
-        self._forwards, self._new_nodes, self._reducers = forwards, new_nodes, reducers
 
     def install(self, cleanup: ExitStack) -> None:
         methods: dict[str, Callable[..., Any]] = {
@@ -55,41 +39,29 @@ class Wrappers:
         for name, around in methods.items():
             cleanup.enter_context(patched(DistributedDataParallel, name, around))
         cleanup.enter_context(patched(dist.Reducer, "prepare_for_backward", modes.untraced(self.arm)))
-
-    def add_wrapper(self, wrapper: DistributedDataParallel) -> Reducer:
-        """Take on a wrapper that was built unseen, or bring a known one up to date."""
-        with unwatched():
-            is_new = wrapper not in self._reducers.of
-            reducer = self._reducers.listen(
-                wrapper, self._names.name_model(wrapper.module, wrapped=True).model
-            )
-        if is_new:
-            self._record_wrap(wrapper, reducer.model.label, [], None)
-        return reducer
+        cleanup.callback(reducers.remove_hooks, self.state)
 
     def construct(self, construct: Callable[..., None], wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        module = args[0] if args else kwargs.get("module")
-        if not isinstance(module, nn.Module):
+        state, given = self.state, dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+        if not isinstance(module := given.get("module"), nn.Module):
             return construct(wrapper, *args, **kwargs)
-        where = self._stream.here()
+        where = self.stream.here()
         with unwatched():
-            model = self._names.name_model(module, wrapped=True).model
+            model = state.names.name_model(module, wrapped=True).model
             tensors = dict([*module.named_parameters(), *module.named_buffers()])
-            before = self._saved_tensors.before_write(tensors.values())
-            waiting = Waiting("broadcast", "wrap", where, model.label, _shapes(tensors.items()))
+            before = writes.before(state, tensors.values())
+            waiting = Waiting("broadcast", "wrap", where, model.label, _shapes(tensors))
         if dist.is_initialized():
-            given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
             mesh = given.get("device_mesh")
-            self._stream.number_in(mesh.get_group(0) if mesh else given.get("process_group"), waiting)
-        with self._stream.waiting_in(waiting):
+            self.stream.start_collective(waiting, mesh.get_group(0) if mesh else given.get("process_group"))
+        with self.stream.waiting_in(waiting):
             construct(wrapper, *args, **kwargs)
             with unwatched():
-                self._reducers.listen(wrapper, model, wrapped_now=True)
-                # Depending on its flags, the constructor leaves some tensors alone.
-                written = [state for state in before if state.was_written]
-                changes = self._saved_tensors.after_write(written, "ddp", "DistributedDataParallel", where)
+                reducers.follow(state, wrapper, model, saw_wrap=True)
+                written = [old for old in before if old.was_written]  # DDP's flags decide which it copies
+                changes = writes.after(state, written, "ddp", "DistributedDataParallel", where)
             model.calls = 0
-            self._record_wrap(wrapper, model.label, changes, where)
+            _record_wrap(state, wrapper, changes, where)
 
     def forward(self, forward: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = self._enter(self._calling, wrapper)
@@ -104,35 +76,32 @@ class Wrappers:
 
     @contextmanager
     def _calling(self, wrapper: Any) -> Iterator[None]:
-        reducer = self.add_wrapper(wrapper)
+        reducer = add_wrapper(self.state, wrapper)
         model, waiting = reducer.model, None
         model.calls += 1
         model.broadcast_due = wrapper.require_forward_param_sync
         if torch.is_grad_enabled() and reducer.has_reduced and ddp.may_rebuild_buckets(wrapper):
-            waiting = Waiting("broadcast", "buckets", self._stream.here(), model.label)
-            self._stream.number_in(wrapper.process_group, waiting)
-        with self._stream.waiting_in(waiting):
+            waiting = Waiting("broadcast", "buckets", self.stream.here(), model.label)
+            self.stream.start_collective(waiting, wrapper.process_group)
+        with self.stream.waiting_in(waiting):
             yield
 
     def _record_return(self, wrapper: Any, output: Any) -> None:
-        if torch.is_grad_enabled() and (reducer := self._reducers.of.get(wrapper)):
+        if torch.is_grad_enabled() and (reducer := self.state.reducers.get(wrapper)):
             with unwatched():
-                unreached = reducer.not_among(graph.leaves(graph.walk_from(output)))
-                self._cuts.end_forward(reaches_everything=not unreached)
-            self._stream.add(
-                Returned(reducer.model.label, reducer.model.calls, unreached), self._stream.here()
-            )
+                unreached = reducers.unreached(reducer, output)
+                self.state.uses.end_forward(reaches_everything=not unreached)
+            self.stream.add(Returned(reducer.model.label, reducer.model.calls, unreached), self.stream.here())
 
-    def arm(self, prepare: Callable[..., None], own: Any, outputs: list[Tensor]) -> None:
+    def arm(self, prepare: Callable[..., None], torchs_reducer: Any, outputs: list[Tensor]) -> None:
         """DDP tells its reducer to expect gradients at the end of a forward. Lightning does so itself."""
-        prepare(own, outputs)
-        for wrapper, reducer in self._reducers.of.items():
-            if getattr(wrapper, "reducer", None) is own:
+        prepare(torchs_reducer, outputs)
+        for wrapper, reducer in self.state.reducers.items():
+            if getattr(wrapper, "reducer", None) is torchs_reducer:
                 is_searched = wrapper.find_unused_parameters and not wrapper.static_graph
                 with unwatched():
-                    reducer.arm(
-                        reducer.not_among(graph.leaves(graph.walk_from(outputs))) if is_searched else []
-                    )
+                    reducer.unreached = reducers.unreached(reducer, outputs) if is_searched else []
+                reducer.armed, reducer.ready = True, set()
 
     def run_module(self, run: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         running = self._enter(self._running, wrapper)
@@ -143,62 +112,66 @@ class Wrappers:
 
     @contextmanager
     def _running(self, wrapper: Any) -> Iterator[None]:
-        model = (self._reducers.of.get(wrapper) or self.add_wrapper(wrapper)).model
-        self._stream.announce(None)
-        self._record_buckets(wrapper)
-        is_training = torch.is_grad_enabled()
-        self._cuts.awaits_backward |= is_training
-        with (
-            self._forwards.through_ddp(wrapper, model),
-            replaced(self._cuts, "is_in_training_forward", is_training),
-        ):
+        state, is_training = self.state, torch.is_grad_enabled()
+        reducer = state.reducers.get(wrapper) or add_wrapper(state, wrapper)
+        self.stream.announce(None)
+        if reducer.buckets_are_rebuilt != (are_rebuilt := ddp.has_rebuilt_buckets(wrapper)):
+            reducer.buckets_are_rebuilt = are_rebuilt
+            with unwatched():
+                self.stream.add(Buckets(reducer.model.label, ddp.buckets(wrapper)), self.stream.here())
+        state.uses.awaits_backward |= is_training
+        forwards.record(state, wrapper.module, reducer.model, "ddp", not wrapper.require_backward_grad_sync)
+        running = RunningModule(wrapper.module, reducer.model)
+        with forwards.inside(state, running), replaced(state.uses, "in_training_forward", is_training):
             yield
 
     def broadcast_buffers(self, broadcast: Callable[..., None], wrapper: Any) -> None:
-        model = (self._reducers.of.get(wrapper) or self.add_wrapper(wrapper)).model
-        where, group = self._stream.here(), wrapper.process_group
-        ignored = wrapper.parameters_to_ignore
+        state, stream, ignored = self.state, self.stream, wrapper.parameters_to_ignore
+        model = (state.reducers.get(wrapper) or add_wrapper(state, wrapper)).model
+        where, group = stream.here(), wrapper.process_group
         buffers = {name: buffer for name, buffer in wrapper.module.named_buffers() if name not in ignored}
         with unwatched():
-            self._new_nodes.finish_custom()
-            self._saved_tensors.report_dropped()
-            before = self._saved_tensors.before_write(buffers.values())
-            waiting = Waiting("broadcast", "buffers", where, model.label, _shapes(buffers.items()))
+            new_nodes.read_custom(state)
+            saved_tensors.report_dropped(state)
+            before = writes.before(state, buffers.values())
+            waiting = Waiting("broadcast", "buffers", where, model.label, _shapes(buffers))
             waiting.evaluates = not (wrapper.module.training and torch.is_grad_enabled())
             size = sum(buffer.numel() * buffer.element_size() for buffer in buffers.values())
-        count = ddp.collectives_so_far(group) or 0
-        # A rank inside `join()` only answers the others' broadcasts.
-        outer = self._stream.waiting
-        with self._stream.waiting_in(
-            outer if outer and outer.op == "join" else self._stream.number_in(group, waiting)
+        count = groups.collectives_so_far(group) or 0
+        with stream.waiting_in(
+            stream.waiting if stream.is_joined else stream.start_collective(waiting, group)
         ):
             broadcast(wrapper)
-            count = (ddp.collectives_so_far(group) or 0) - count
+            count = (groups.collectives_so_far(group) or 0) - count
             with unwatched():
-                changes = self._saved_tensors.after_write(
-                    before, "ddp", "buffer broadcast", where, model.calls
-                )
-            self._stream.add(Sync(model.label, model.calls, changes, count, size, waiting.shapes), where)
+                changes = writes.after(state, before, "ddp", "buffer broadcast", where, model.calls)
+            stream.add(Sync(model.label, model.calls, changes, count, size, waiting.shapes), where)
 
-    def _record_wrap(self, wrapper: Any, label: str, changes: list[Change], where: Where | None) -> None:
-        finds_unused, static = bool(wrapper.find_unused_parameters), bool(wrapper.static_graph)
-        event = Wrap(label, ddp.syncs_buffers(wrapper), finds_unused, static, changes, broadcast_flag())
-        event.group = groups.describe(wrapper.process_group)[1]
-        event.made_through = calling_libraries() if where else []
-        event.library_buffers = [
-            f"{path}.{name}".lstrip(".")
-            for path, layer in wrapper.module.named_modules()
-            for name, _ in layer.named_buffers(recurse=False)
-            if not is_users(layer)
-        ]
-        self._stream.add(event, where)
 
-    def _record_buckets(self, wrapper: Any) -> None:
-        reducer, is_rebuilt = self._reducers.of[wrapper], ddp.has_rebuilt_buckets(wrapper)
-        if reducer.buckets_are_rebuilt != is_rebuilt:
-            reducer.buckets_are_rebuilt = is_rebuilt
-            with unwatched():
-                self._stream.add(Buckets(reducer.model.label, ddp.buckets(wrapper)), self._stream.here())
+def add_wrapper(state: State, wrapper: DistributedDataParallel) -> ReducerState:
+    """Start to follow a wrapper whose construction was not recorded, or update what is known about one."""
+    is_new = wrapper not in state.reducers
+    with unwatched():
+        reducer = reducers.follow(state, wrapper, state.names.name_model(wrapper.module, wrapped=True).model)
+    if is_new:
+        _record_wrap(state, wrapper, [], None)
+    return reducer
+
+
+def _record_wrap(state: State, wrapper: Any, changes: list[Change], where: Where | None) -> None:
+    reducer, finds_unused = state.reducers[wrapper], bool(wrapper.find_unused_parameters)
+    event = Wrap(
+        reducer.model.label, ddp.syncs_buffers(wrapper), finds_unused, bool(wrapper.static_graph), changes
+    )
+    event.sync_flag, event.group = broadcast_flag(), reducer.group[1]
+    event.made_through = calling_libraries() if where else []
+    event.library_buffers = [
+        f"{path}.{name}".lstrip(".")
+        for path, layer in wrapper.module.named_modules()
+        for name, _ in layer.named_buffers(recurse=False)
+        if not is_users(layer)
+    ]
+    state.stream.add(event, where)
 
 
 def _enter(make: Callable[[Any], AbstractContextManager[None]], wrapper: Any) -> AbstractContextManager[None]:
@@ -211,5 +184,5 @@ def _leave(context: AbstractContextManager[None], error: BaseException | None) -
     context.__exit__(*((type(error), error, error.__traceback__) if error else (None, None, None)))
 
 
-def _shapes(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, list[int]]:
-    return {name: list(tensor.shape) for name, tensor in tensors if storage_of(tensor) is not None}
+def _shapes(tensors: dict[str, Any]) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in tensors.items() if storage_of(tensor) is not None}

@@ -5,10 +5,12 @@ from contextlib import ExitStack
 
 from ddpviz.emulate.gpus import cuda_module, distributed, mixed_precision, tensors
 from ddpviz.emulate.gpus.visibility import hide_gpus
+from ddpviz.internals import support
 
 
 def emulate_gpus(count: int, remark: Callable[[str], None]) -> ExitStack:
-    """Holds for as long as the result is kept. `remark` is told of what was left out."""
+    """The emulation lasts until the result is closed. `remark` gets a sentence for each thing that it leaves out."""
+    support.require(support.GPU_EMULATION)
     patches = ExitStack()
     hide_gpus()
     cuda_module.install(patches, count, remark)

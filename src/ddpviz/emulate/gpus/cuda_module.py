@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ContextDecorator, ExitStack, nullcontext
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import psutil
 import torch
@@ -16,7 +16,8 @@ import torch.cuda.profiler
 
 from ddpviz.emulate.gpus.placement import Current, gpu_named, gpu_of
 from ddpviz.emulate.gpus.visibility import show_to_program
-from ddpviz.internals.patching import patched, replaced
+from ddpviz.internals import devices
+from ddpviz.internals.patching import patched
 
 NAME = "Emulated GPU (ddpviz)"
 CAPABILITY = (8, 0)
@@ -24,7 +25,6 @@ CAPABILITY = (8, 0)
 _DO_NOTHING = """
     empty_cache init ipc_collect set_stream set_sync_debug_mode set_per_process_memory_fraction synchronize
     reset_peak_memory_stats reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats
-    _record_memory_history _dump_snapshot _set_allocator_settings
 """
 _ZERO = """
     memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached max_memory_cached
@@ -44,7 +44,7 @@ def install(patches: ExitStack, count: int, remark: Callable[[str], None]) -> No
     memory = psutil.virtual_memory().total
     stream = Stream()
     answers: dict[str, Any] = {
-        **dict.fromkeys(_DO_NOTHING.split(), _always(None)),
+        **dict.fromkeys([*_DO_NOTHING.split(), *devices.MEMORY_TOOLS], _always(None)),
         **dict.fromkeys(_ZERO.split(), _always(0)),
         **dict.fromkeys(_TRUE.split(), _always(True)),
         **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), set_device),
@@ -101,22 +101,16 @@ def install(patches: ExitStack, count: int, remark: Callable[[str], None]) -> No
 
     def compile_nothing(compile: Callable[..., Any], model: Any = None, **options: Any) -> Any:
         remark("torch.compile would have made GPU kernels, so the code that it was given ran uncompiled.")
-        torch._dynamo.config.disable = True
+        devices.disable_compiler()
         return compile(model, backend="eager")
 
     patches.enter_context(patched(torch, "compile", compile_nothing))
     patches.enter_context(patched(torch.random, "fork_rng", _fork_cpu_generator))
-    patches.enter_context(replaced(torch.cuda, "_lazy_init", _refuse))
-    if hasattr(torch._C, "_cuda_clearCublasWorkspaces"):
-        patches.enter_context(replaced(torch._C, "_cuda_clearCublasWorkspaces", nothing))
+    devices.keep_cuda_uninitialised(patches)
     warnings.filterwarnings("ignore", "'pin_memory' argument is set as true")
 
 
 _NVTX = ("mark", "range_push", "range_pop", "range_start", "range_end")
-
-
-def _refuse() -> NoReturn:
-    raise RuntimeError("Cannot initialize CUDA: the GPUs are emulated.")
 
 
 def _fork_cpu_generator(fork_rng: Callable[..., Any], devices: Any = None, *args: Any, **kwargs: Any) -> Any:

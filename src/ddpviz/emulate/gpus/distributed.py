@@ -1,4 +1,4 @@
-"""Gloo in the place of NCCL, and DDP without `device_ids`."""
+"""Uses Gloo where the program asks for NCCL, and drops DDP's `device_ids`."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -41,9 +41,9 @@ def install(patches: ExitStack) -> None:
         "broadcast_object_list": partial(_overriding, {"device": None}),
     }
     for name, around in replacements.items():
-        stand_in = wrapped(getattr(dist, name), around)
+        replacement = wrapped(getattr(dist, name), around)
         for module in (dist, distributed_c10d):
-            patches.enter_context(replaced(module, name, stand_in))
+            patches.enter_context(replaced(module, name, replacement))
     without_devices = partial(_overriding, {"device_ids": None, "output_device": None})
     patches.enter_context(patched(DistributedDataParallel, "__init__", without_devices))
     for owner, name in ((device_mesh, "init_device_mesh"), (device_mesh.DeviceMesh, "__init__")):

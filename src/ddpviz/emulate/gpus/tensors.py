@@ -1,6 +1,6 @@
-"""Tensors on an emulated GPU. A move there copies, and a move to where a tensor is already does not.
+"""Tensors on an emulated GPU. As on a real one, a move copies a tensor unless it is on that device already.
 
-Both matter. A copy starts a new version counter, and it would hide a write to the original.
+That matters here, because a copy has a new version counter and does not see a write to the original.
 """
 
 import sys
@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._device import DeviceContext, _device_constructors
 
 from ddpviz.emulate.gpus.placement import Current, gpu_named, gpu_of, put_on, storage
 from ddpviz.emulate.gpus.visibility import is_programs, show_to_program
-from ddpviz.internals import modes
+from ddpviz.internals import devices, modes
 from ddpviz.internals.patching import patched, replaced
 from ddpviz.internals.tensors import unwatched
 
@@ -33,7 +32,7 @@ _TENSOR_TYPES = {
     "LongTensor": torch.int64,
     "ShortTensor": torch.int16,
 }
-_real: Any = torch._C.TensorBase
+_real = devices.TensorBase
 
 
 def install(patches: ExitStack) -> None:
@@ -44,10 +43,10 @@ def install(patches: ExitStack) -> None:
     show_to_program(torch, Generator=_Generator, set_default_tensor_type=_set_default_tensor_type)
 
     patches.enter_context(modes.pushed(_Devices()))
-    # A mode holds in one thread, and not inside the call that it is handling.
+    # A mode is active in one thread only, and is off inside the call that it handles, such as backward.
     patches.enter_context(patched(threading.Thread, "_bootstrap_inner", _under_the_mode))
-    patches.enter_context(patched(torch.autograd, "_engine_run_backward", _under_the_mode))
-    patches.enter_context(patched(DeviceContext, "__torch_function__", _on_default_device))
+    patches.enter_context(patched(torch.autograd, modes.RUN_BACKWARD, _under_the_mode))
+    patches.enter_context(patched(devices.DeviceContext, "__torch_function__", _on_default_device))
 
     for kind in (torch.UntypedStorage, torch.TypedStorage):
         patches.enter_context(replaced(kind, "cuda", _storage_to_gpu))
@@ -62,7 +61,7 @@ def _move(tensor: Tensor, gpu: int | None, **kwargs: Any) -> Tensor:
 
 
 def _means_the_host(caller: FrameType) -> bool:
-    """In torch's own code, "cpu" is mostly what it has read from a tensor on the emulated GPU."""
+    """Torch's own code sees "cpu" as the device of an emulated GPU's tensor, so there "cpu" means no move."""
     is_module_to = (caller.f_globals.get("__name__"), caller.f_code.co_name) == (
         nn.Module.__module__,
         "convert",
@@ -71,7 +70,7 @@ def _means_the_host(caller: FrameType) -> bool:
 
 
 class _TensorMethods:
-    """Put on Tensor itself, and not in the mode, as they must know who calls them."""
+    """These replace Tensor's own methods. A function mode could not tell who calls them."""
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Any:
         target: Any = args[0] if args else kwargs.get("device", kwargs.get("other", kwargs.get("tensor")))
@@ -145,7 +144,7 @@ class _Devices(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.device or func is torch._C._nn._parse_to:
+        if func is torch.device or func is devices.parse_to:
             # On a build without CUDA, torch cannot tell what kind of device a bare number means.
             args = [*map(_spelled_out, args[:1]), *args[1:]]
             return func(*args, **{k: _spelled_out(v) if k == "device" else v for k, v in kwargs.items()})
@@ -200,7 +199,7 @@ def _on_default_device(
 ) -> Any:
     """Torch keeps the mode of `set_default_device` below all others."""
     kwargs, gpu = kwargs or {}, gpu_named(context.device)
-    if gpu is not None and func in _device_constructors() and kwargs.get("device") is None:
+    if gpu is not None and func in devices.tensor_factories() and kwargs.get("device") is None:
         return _made_on(gpu, func, args, kwargs)
     return original(context, func, types, args, kwargs)
 
@@ -250,7 +249,7 @@ class _Generator(metaclass=_AnyGenerator):
 
 def _storage_to_gpu(memory: Any, device: Any = None, *_: Any, **__: Any) -> Any:
     copy = memory.clone()
-    put_on(Current.gpu if device is None else gpu_named(device), getattr(copy, "_untyped_storage", copy))
+    put_on(Current.gpu if device is None else gpu_named(device), devices.untyped(copy))
     return copy
 
 

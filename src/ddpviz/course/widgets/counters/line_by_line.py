@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ddpviz.course.widgets.counters.states import AfterLine, Kept, Variable
 from ddpviz.internals import graph
-from ddpviz.internals.counters import share_counter
-from ddpviz.internals.tensors import sample, storage_of, version
+from ddpviz.internals.tensors import sample, share_counter, storage_of, version
 from ddpviz.trace.events import Values
 from ddpviz.trace.messages import is_inplace_error
 

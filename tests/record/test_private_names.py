@@ -22,8 +22,6 @@ OWNERS = (
 NOT_MOVED_YET = {
     "fixes/programs/wrappers.py",
     "fixes/traffic.py",
-    "launch/rank/observer.py",
-    "launch/rank/preload.py",
 }
 
 

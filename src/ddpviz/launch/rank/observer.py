@@ -17,8 +17,9 @@ from ddpviz.emulate.gpus import emulate_gpus
 from ddpviz.emulate.gpus.visibility import notice_questions_about_gpus
 from ddpviz.emulate.sync_batch_norm import sync_batch_norm_on_cpu
 from ddpviz.internals.buffer_broadcast import installed_buffer_sync
+from ddpviz.internals.ddp import CHECK_SYNC_BATCH_NORM
+from ddpviz.internals.groups import collectives_started
 from ddpviz.internals.patching import patched
-from ddpviz.internals.progress import collectives_started
 from ddpviz.launch import pickling
 from ddpviz.launch.protocol import Ending, Job, Printed, Setup
 from ddpviz.launch.rank.connection import Connection
@@ -52,7 +53,7 @@ class Observer:
         enter = self._emulations.enter_context
         enter(behaving_as(self.job.buffer_sync))
         enter(sync_batch_norm_on_cpu(lambda: self.update(sync_batch_norm_on_cpu=True)))
-        enter(patched(DistributedDataParallel, "_passing_sync_batchnorm_handle", self._note_device))
+        enter(patched(DistributedDataParallel, CHECK_SYNC_BATCH_NORM, self._note_device))
         if self.job.emulate_gpus:
             enter(emulate_gpus(self.job.world_size, self._remark))
         elif not isinstance(self.job.work, bytes):

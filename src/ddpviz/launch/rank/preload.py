@@ -10,12 +10,13 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from ddpviz.internals import imports
 from ddpviz.internals.patching import patched
 
 # DDP and the optimizers import torch._dynamo on first use, which takes as long as torch itself.
 _ALWAYS = (
     "torch",
-    "torch._dynamo",
+    imports.COMPILER,
     "numpy.random",
     "ddpviz.launch.rank.function",
     "ddpviz.launch.rank.script",
@@ -28,7 +29,7 @@ def preload(libraries: list[str]) -> None:
         for name in missing:
             _import_quietly(name)
         _fill_caches()
-        _remove_torchs_temporary_folder()
+        imports.remove_temporary_folder()
         importlib.invalidate_caches()  # a rank must find files that are written after this
     gc.freeze()  # or a fork's first collection would copy every page that holds an object
 
@@ -50,14 +51,8 @@ def _import_quietly(name: str) -> None:
 
 
 def _unless_torchs(register: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> Any:
-    is_torchs = str(getattr(handler, "__module__", "")).startswith("torch._dynamo")
+    is_torchs = str(getattr(handler, "__module__", "")).startswith(imports.COMPILER)
     return handler if is_torchs else register(handler, *args, **kwargs)
-
-
-def _remove_torchs_temporary_folder() -> None:
-    """Older releases make one on import, for RPC. A process that is killed would leave it behind."""
-    if folder := getattr(sys.modules.get("torch.distributed.nn.jit.instantiator"), "_TEMP_DIR", None):
-        folder.cleanup()
 
 
 @cache

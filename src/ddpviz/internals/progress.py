@@ -1,1 +1,0 @@
-from ddpviz.internals.groups import collectives_started as collectives_started

@@ -6,7 +6,6 @@ import pytest
 import ddpviz
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "reported" / "sensor_pairs.py"
-FORMAT_1 = Path(__file__).with_name("format-1.json")
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +25,12 @@ def test_a_saved_run_loads_with_its_findings(run, saved):
     assert json.loads(saved.read_bytes())["version"] == 3
 
 
-def test_a_trace_of_format_1_still_opens():
-    (finding,) = ddpviz.load(FORMAT_1).findings
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_stored_trace_of_each_format_opens_whole(version):
+    file = Path(__file__).with_name(f"format-{version}.json")
+    run, stored = ddpviz.load(file), json.loads(file.read_bytes())
+    assert (stored["version"], stored["trace"]["sources"]) == (version, run.trace.sources)
+    (finding,) = run.findings
     assert (finding.cause, finding.severity, finding.tensor, finding.line) == (
         "buffer-broadcast",
         "wrong",

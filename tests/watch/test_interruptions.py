@@ -38,6 +38,7 @@ def test_a_healthy_job_that_is_interrupted_is_no_hang_and_no_crash(number, tmp_p
         ended = run_unchecked(job, tmp_path / str(attempt), 10**9, number, record=False, device="cpu")
         run = ddpviz.load(tmp_path / str(attempt))
         assert (run.outcome, run.findings) == ("interrupted", [])
+        assert not any(os.path.dirname(__file__) in file.read_text() for file in tmp_path.glob("*/*.json"))
         assert number == signal.SIGINT or "SIGTERM" in ended.error  # it still ends as it would have
 
 

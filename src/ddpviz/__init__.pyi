@@ -4,6 +4,8 @@ from .api.result import Run as Run
 from .api.result import load as load
 from .api.run import run as run
 from .api.watch import watch as watch
+from .comparison.compare import compare as compare
+from .course.loops.own_case import Case as Case
 from .course.cases.reported_cases import case as case
 from .course.exercises import check as check
 from .course.widgets.counters.widget import counters as counters
@@ -14,8 +16,6 @@ from .course.widgets.question import question as question
 from .course.widgets.side_by_side import side_by_side as side_by_side
 from .course.widgets.training_costs.costs import training_costs as training_costs
 from .course.widgets.which_batch.widget import which_batch as which_batch
-from .fixes.case import Case as Case
-from .fixes.compare import compare as compare
 from .internals.buffer_broadcast import installed_buffer_sync as installed_buffer_sync
 from .internals.support import UnsupportedTorch as UnsupportedTorch
 from .launch.caller.supervisor import Cancelled as Cancelled

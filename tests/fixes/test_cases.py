@@ -128,7 +128,7 @@ def test_a_backward_for_each_exit_leaves_parameters_unused():
 def test_cyclegan_needs_each_wrapper_that_its_repair_changes(wrapper):
     from dataclasses import replace
 
-    from ddpviz.fixes.training_loop import Data
+    from ddpviz.comparison.training_loop import Data
 
     case = ddpviz.case("cyclegan")
     fewer = replace(case, repair_only=tuple(set(case.repair_only) - {wrapper})).code("repair")

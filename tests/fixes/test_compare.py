@@ -3,7 +3,7 @@ import threading
 import pytest
 
 import ddpviz
-from ddpviz.fixes.verdicts import Row
+from ddpviz.comparison.rows import Row
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.trace.fixes import COMPARED
 

@@ -10,10 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 
 import ddpviz
-from ddpviz.fixes import applicability, dry_run
-from ddpviz.fixes.distances import distance, distance_with_masks
-from ddpviz.fixes.layers import with_group_norm
-from ddpviz.fixes.shared_folder import SharedFolder
+from ddpviz.comparison import applicability, dry_run
+from ddpviz.comparison.distances import distance, distance_with_masks
+from ddpviz.comparison.layers import with_group_norm
+from ddpviz.comparison.shared_folder import SharedFolder
 
 USUAL = {"original": "fails", "sync-off": "exact", "no-sync": "exact", "bypass-wrapper": "wrong"}
 

@@ -9,9 +9,9 @@ import torch
 
 import ddpviz
 from ddpviz.cli import main
-from ddpviz.fixes.programs.gradients import counterparts, lost_and_changed
-from ddpviz.fixes.programs.notes import Wrapper
-from ddpviz.fixes.programs.recommendation import _flag_edit
+from ddpviz.comparison.programs.gradients import counterparts, lost_and_changed
+from ddpviz.comparison.programs.notes import Wrapper
+from ddpviz.comparison.recommend import _flag_edit
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.trace.events import StackFrame
 

@@ -327,7 +327,7 @@ def test_the_command_that_is_offered_instead_finds_the_fault(write, capfd, main_
     "start",
     [
         "mp.spawn(train, nprocs=2)",
-        "mp.spawn(train, (3,), nprocs=3) if int(os.environ.get('WORLD_SIZE', 1)) else None",
+        "mp.spawn(train, nprocs=int(os.environ.get('WORLD_SIZE', 2)))",
         "os.environ.get('LOCAL_RANK'); mp.spawn(train, nprocs=2)",
         PROCESSES.format("fork", 0, ""),
         PROCESSES.format("fork", 1, "train(0)"),

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import ddpviz
-from ddpviz.fixes.programs.reference import Reference, check_can_save
+from ddpviz.comparison.programs.reference import Reference, check_can_save
 from ddpviz.trace import files
 
 HERE = Path(__file__).parent

@@ -3,7 +3,7 @@
 import numbers
 from typing import Any
 
-MAX_WORLD_SIZE = 8
+from ddpviz.launch.protocol import MAX_WORLD_SIZE
 
 
 class OptionError(ValueError):

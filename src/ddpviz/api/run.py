@@ -57,20 +57,22 @@ def run_unchecked(
     timeout: float = 60,
     record: bool = True,
     cancel: threading.Event | None = None,
-    scratch: str = "",
+    folder: str | None = None,
+    on_post: Callable[[Any], object] | None = None,
     echo: Echo | None = None,
 ) -> Run:
     """As `run`, but every failure of a rank is returned. Setting `cancel` raises Cancelled.
 
-    `scratch` is a new temporary folder of the caller's. The ranks remove it if the caller is killed.
+    `folder` is a temporary one of the caller's, which the ranks remove if the caller is killed.
+    `on_post` is given what rank 0 passes to `post`, in this thread.
     """
     check_options(world_size, buffer_sync, timeout)
     if str(device) not in ("auto", "cpu", "cuda"):
         raise ValueError(f'device must be "auto", "cpu" or "cuda", not {device!r}.')
     _check_call(function, args)
     work, classes = pickling.pack(function, args)
-    job = Job(work, int(world_size), buffer_sync, float(timeout), str(device), bool(record), scratch=scratch)
-    (finished,) = execute(job, cancel, echo)
+    job = Job(work, int(world_size), buffer_sync, float(timeout), str(device), bool(record), series=folder)
+    (finished,) = execute(job, cancel, echo, on_post)
     run = with_results(finished, classes)
     if finished.was_interrupted:
         raise interrupt_of(run)

@@ -18,9 +18,9 @@ _IGNORED = ("master-addr", "master-port", "rdzv-backend", "rdzv-endpoint", "rdzv
 
 
 def add_program_parser(
-    commands: Subparsers, name: str, *, help: str, description: str, epilog: str, max_steps: int | None = None
+    commands: Subparsers, name: str, *, help: str, description: str, epilog: str, default_steps: str = ""
 ) -> argparse.ArgumentParser:
-    """A subcommand that takes a program. `max_steps` is the default of --max-steps."""
+    """A subcommand that takes a program. `default_steps` is for one that always cuts the program short."""
     parser = commands.add_parser(
         name,
         allow_abbrev=False,  # or a script's own --n would be taken for an ambiguous option
@@ -54,11 +54,10 @@ def add_program_parser(
         metavar="S",
         help="seconds with no progress on any rank, after which the run is a hang (default 60)",
     )
-    default = f" (default {max_steps})" if max_steps else ""
+    default = f" (default {default_steps})" if default_steps else ""
     option(
         "--max-steps",
         type=int,
-        default=max_steps,
         metavar="N",
         help=f"stop once an optimizer has taken N steps, with the outcome ok{default}",
     )
@@ -66,7 +65,7 @@ def add_program_parser(
         "--keep-files",
         action="store_true",
         help="let the program write its checkpoints and logs, and reach its experiment tracker"
-        + (", in every run" if max_steps else ", even with --max-steps"),
+        + (", in every run" if default_steps else ", even with --max-steps"),
     )
     option("-m", "--module", action="store_true", help="the program is a module, as for python -m")
     option("--standalone", action="store_true", help=argparse.SUPPRESS)

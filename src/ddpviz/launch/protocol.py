@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ddpviz.trace import BufferSync
 
+MAX_WORLD_SIZE = 8
 # Libraries that take seconds to import, and are loaded ahead once a run has shown a need for them.
 WORTH_PRELOADING = ("torchvision",)
 REQUEST_BYTES = 4096  # the most that a request to the fork server takes
@@ -94,6 +95,13 @@ class Setup:
 @dataclass
 class Printed:
     text: str
+
+
+@dataclass
+class Posted:
+    """What a function tells its caller while it runs."""
+
+    value: Any
 
 
 @dataclass

@@ -4,8 +4,8 @@ import multiprocessing
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,16 @@ def remove_scratch(*folders: str | None) -> None:
             with suppress(OSError):
                 sem_unlink("/" + note.name.removeprefix(_SEMAPHORE))
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def temporary_folder() -> Iterator[str]:
+    """Give it to a run as `series`, so that the ranks remove it if the caller is killed."""
+    os.mkdir(folder := new_folder_name(), 0o700)
+    try:
+        yield folder
+    finally:
+        remove_scratch(folder)
 
 
 def new_folder_name() -> str:

@@ -5,11 +5,12 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 StrPath = str | os.PathLike[str]
+Contents = bytes | Callable[[BinaryIO], object]  # a function writes what is too large to hold in memory
 
 _HEAD_BYTES = 4096
 
@@ -60,7 +61,7 @@ def check_can_write(path: StrPath, kind: Kind) -> None:
             raise PermissionError(f"Cannot write {path}: the folder {folder} is read-only.")
 
 
-def write(path: StrPath, data: bytes, kind: Kind) -> None:
+def write(path: StrPath, data: Contents, kind: Kind) -> None:
     """Write `data` to `path`, or raise an OSError that names the file and leave it as it was.
 
     A symbolic link is followed. A pipe or a device, such as /dev/stdout, is written to and never replaced.
@@ -70,19 +71,19 @@ def write(path: StrPath, data: bytes, kind: Kind) -> None:
     with naming(path):
         if _is_stream(target):
             with open(target, "ab") as stream:
-                stream.write(data)
+                _put(data, stream)
         else:
             write_atomically(os.path.realpath(target), data)
 
 
-def write_atomically(path: StrPath, data: bytes) -> None:
+def write_atomically(path: StrPath, data: Contents) -> None:
     """Replace `path` in one step, with no check of what it holds. It keeps its permissions."""
     draft = os.path.join(os.path.dirname(path), f".ddpviz-{secrets.token_hex(8)}.tmp")
     try:
         with open(draft, "xb") as file:
             with suppress(OSError):  # the file is new, or its disk has no permissions
                 os.chmod(draft, stat.S_IMODE(os.stat(path).st_mode))
-            file.write(data)
+            _put(data, file)
         os.replace(draft, path)
     finally:
         with suppress(OSError):
@@ -100,6 +101,10 @@ def naming(path: StrPath) -> Iterator[None]:
         named = type(error)(f"Cannot write {path}: {error.strerror}.")
         named.errno = error.errno
         raise named from None
+
+
+def _put(data: Contents, file: BinaryIO) -> object:
+    return data(file) if callable(data) else file.write(data)
 
 
 def _is_stream(path: str) -> bool:

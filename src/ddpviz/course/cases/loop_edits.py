@@ -1,7 +1,7 @@
 """For each of the five loops, the edits that depend on what it means."""
 
-from ddpviz.fixes.common_edits import Edits, Impossible
-from ddpviz.fixes.source_edits import Edit, chain, define, rewrite, substitute
+from ddpviz.comparison.training_loop import Edits, Impossible
+from ddpviz.course.loops.source_edits import Edit, chain, define, rewrite, substitute
 
 _EACH_INPUT = define("""
     class EachInput(nn.Module):

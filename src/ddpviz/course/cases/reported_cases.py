@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from ddpviz.comparison.rows import known_id
+from ddpviz.comparison.training_loop import Data, Edits, Gather, Impossible, TrainingLoop
 from ddpviz.course.cases import common, loop_edits
-from ddpviz.fixes.common_edits import Edits, Impossible, common_edits, known_id
-from ddpviz.fixes.source_edits import (
+from ddpviz.course.loops.common_edits import common_edits
+from ddpviz.course.loops.source_edits import (
     Edit,
     chain,
     rewrite,
@@ -23,7 +25,6 @@ from ddpviz.fixes.source_edits import (
     with_nets_through,
     with_wrapper,
 )
-from ddpviz.fixes.training_loop import Data, Gather, TrainingLoop
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.trace import BufferSync
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from html import escape
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-if TYPE_CHECKING:
-    from ddpviz.api.result import Run
+from ddpviz.api.notebook import brief_errors
+from ddpviz.api.result import Run
+from ddpviz.record.user_code import owner_of
 
 Checker = TypeVar("Checker", bound=Callable[..., "str | Reply"])
 
@@ -21,7 +22,7 @@ _CHECKERS: dict[str, Callable[..., "str | Reply"]] = {}
 class NotYet(Exception):
     """Raised by a checker, with what is wrong and why, and the run that showed it."""
 
-    def __init__(self, message: str, run: "Run | None" = None) -> None:
+    def __init__(self, message: str, run: Run | None = None) -> None:
         super().__init__(message)
         self.run = run
 
@@ -32,7 +33,7 @@ class Reply:
 
     passed: bool
     message: str
-    run: "Run | None" = field(default=None, compare=False)
+    run: Run | None = field(default=None, compare=False)
     picture: str | None = None  # shown at once; with none, the one that fits is a click away
 
     def __bool__(self) -> bool:
@@ -89,9 +90,13 @@ def check(name: str, *answer: Any, **named: Any) -> Reply:
     if any(part is ... for part in (*answer, *named.values())):
         return Reply(False, "Replace each `...` with your answer.")
     try:
-        reply = _CHECKERS[name](*answer, **named)
+        with brief_errors():
+            reply = _CHECKERS[name](*answer, **named)
         return reply if isinstance(reply, Reply) else Reply(True, reply)
     except NotYet as reason:
         return Reply(False, str(reason), reason.run)
     except Exception as error:
-        return Reply(False, f"Checking it raised {traceback.format_exception_only(error)[-1].strip()}")
+        raised = f"Checking it raised {traceback.format_exception_only(error)[-1].strip()}"
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.line for frame in frames if frame.line and owner_of(frame.filename) == "user"]
+        return Reply(False, f"{raised}\nSee `{lines[-1]}`." if lines else raised)

@@ -8,11 +8,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.api.run import run
+from ddpviz.comparison.sketches import distance
+from ddpviz.comparison.verdict import TOLERANCE
 from ddpviz.course.exercises import NotYet, exercise
-from ddpviz.course.exercises.steps import TOLERANCE, Rescale, Task, distance, judge, percent, run_answer
+from ddpviz.course.exercises.steps import Rescale, Task, judge, run_answer
 from ddpviz.course.exercises.two_forwards import small_net, three_batches
 from ddpviz.trace.events import Conflict, Sync
 from ddpviz.trace.messages import parse_inplace_error
+from ddpviz.trace.phrases import percent
 
 MakeLayer = Callable[[], nn.Module]
 

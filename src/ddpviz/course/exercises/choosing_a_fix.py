@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddpviz.comparison.compare import compare
+from ddpviz.comparison.table import why
+from ddpviz.comparison.verdict import TOLERANCE
+from ddpviz.course.loops.own_case import Case
 from ddpviz.course.exercises import NotYet, exercise
-from ddpviz.course.exercises.steps import Task, events_of, judge_fix, percent
+from ddpviz.course.exercises.steps import Task, events_of, judge_fix
 from ddpviz.course.exercises.two_forwards import small_net, three_batches
-from ddpviz.fixes.case import Case
-from ddpviz.fixes.compare import compare
-from ddpviz.fixes.table import why
-from ddpviz.fixes.verdicts import TOLERANCE
 from ddpviz.trace.events import AllReduce, Collective, Sync
 from ddpviz.trace.fixes import COMPARED
+from ddpviz.trace.phrases import percent
 
 
 def _semi_supervised_batch(rank: int) -> list[Tensor]:

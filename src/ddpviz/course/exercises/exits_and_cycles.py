@@ -12,10 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector
 
 from ddpviz.api.run import run_unchecked
+from ddpviz.comparison.sketches import distance
+from ddpviz.comparison.verdict import TOLERANCE
 from ddpviz.course.cases.early_exit import EarlyExitNet
 from ddpviz.course.exercises import NotYet, exercise
 from ddpviz.course.exercises.repeated_calls import require_function
-from ddpviz.course.exercises.steps import TOLERANCE, Task, distance, judge, run_answer
+from ddpviz.course.exercises.steps import Task, judge, run_answer
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 
 EXIT_WEIGHTS = (0.15, 0.15, 0.6)

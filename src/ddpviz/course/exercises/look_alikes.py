@@ -11,8 +11,11 @@ from torch.nn.utils import parameters_to_vector
 from torch.optim import SGD
 
 from ddpviz.api.result import Run
+from ddpviz.comparison.sketches import distance
+from ddpviz.comparison.verdict import TOLERANCE
 from ddpviz.course.exercises import NotYet, exercise
-from ddpviz.course.exercises.steps import TOLERANCE, Task, distance, judge, percent, run_answer
+from ddpviz.course.exercises.steps import Task, judge, run_answer
+from ddpviz.trace.phrases import percent
 
 Step = Callable[..., Any]
 

@@ -10,9 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parameters_to_vector
 
 from ddpviz.api.run import run_unchecked
+from ddpviz.comparison.sketches import distance
+from ddpviz.comparison.verdict import TOLERANCE
 from ddpviz.course.exercises import NotYet, exercise
 from ddpviz.course.exercises.look_alikes import refuse_faults
-from ddpviz.course.exercises.steps import TOLERANCE, Task, distance, judge, run_answer
+from ddpviz.course.exercises.steps import Task, judge, run_answer
 
 HANG_SECONDS = 3
 

@@ -9,23 +9,23 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.api.result import Run
+from ddpviz.comparison.sketches import distance
+from ddpviz.comparison.verdict import TOLERANCE
 from ddpviz.course.exercises import NotYet, Reply, exercise
 from ddpviz.course.exercises.steps import (
-    TOLERANCE,
     Task,
     agreed_gradient,
     attempt,
-    distance,
     events_of,
     gradients_of,
     judge,
     judge_fix,
-    percent,
     why_it_failed,
 )
 from ddpviz.course.exercises.two_forwards import small_net, three_batches
 from ddpviz.trace.events import Conflict, Forward, Save, Sync
 from ddpviz.trace.messages import parse_inplace_error
+from ddpviz.trace.phrases import percent
 
 Step = Callable[..., Any]
 Goal = Callable[[Step], tuple[str, Run]]
@@ -165,10 +165,10 @@ def silently_wrong(layer: Step) -> tuple[str, Run]:
         )
     if not any(each.changed for each in overwritten):
         raise NotYet("The gradient is right, because the broadcast writes what was already there.", run)
-    error = distance(gradient, task.right_gradient())
-    if not any(each.changes_gradient for each in overwritten) or error <= TOLERANCE:
+    found = task.difference(gradient, task.right_gradient())
+    if not any(each.changes_gradient for each in overwritten) or not found:
         raise NotYet("The saved buffer gets a new value, but backward never reads it.", run)
-    return f"Nothing raised, the ranks agree, and the gradient is {percent(error)} off.", run
+    return f"Nothing raised, the ranks agree, and the gradient is {percent(found.distance)} off.", run
 
 
 @puzzle("puzzle-two-heads", "reducer")
@@ -194,10 +194,10 @@ def make_it_hang(step: Step) -> tuple[str, Run]:
 @puzzle("puzzle-one-device", "batch")
 def one_device(step: Step) -> tuple[str, Run]:
     run = attempt(step, _PAIR)
-    if (error := distance(agreed_gradient(run), _PAIR.one_device_gradient())) > TOLERANCE:
+    if found := _PAIR.difference(agreed_gradient(run), _PAIR.one_device_gradient()):
         raise NotYet(
-            f"It runs, and the ranks agree, but the gradient is {percent(error)} away from one device's. On one "
-            "device, BatchNorm sees all 16 rows of `x` together, and then all 16 of `y`.",
+            f"It runs, and the ranks agree, but the gradient is {percent(found.distance)} away from one device's. "
+            "On one device, BatchNorm sees all 16 rows of `x` together, and then all 16 of `y`.",
             run,
         )
     return "Two ranks with 8 rows each got the gradient of one device with all 16.", run

@@ -12,11 +12,14 @@ from torch.nn.utils import parameters_to_vector
 
 from ddpviz.api.result import Run
 from ddpviz.api.run import run_unchecked
+from ddpviz.comparison.sketches import distance
+from ddpviz.comparison.verdict import TOLERANCE
 from ddpviz.course.cases.gan import bce
 from ddpviz.course.exercises import NotYet, exercise
-from ddpviz.course.exercises.steps import TOLERANCE, Task, distance, judge_fix, percent, run_answer
+from ddpviz.course.exercises.steps import Task, judge_fix, run_answer
 from ddpviz.trace.events import AllReduce, Blind, Forward
 from ddpviz.trace.messages import parse_inplace_error
+from ddpviz.trace.phrases import percent
 
 
 def require_function(answer: object) -> None:

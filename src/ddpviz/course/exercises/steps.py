@@ -7,15 +7,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ddpviz.api.failure import users_line
 from ddpviz.api.result import Run
 from ddpviz.api.run import run_unchecked
+from ddpviz.comparison.sketches import distance
+from ddpviz.comparison.verdict import TOLERANCE, Difference, gradient_difference
 from ddpviz.course.exercises import NotYet
 from ddpviz.trace import BufferSync
 from ddpviz.trace.events import Event, Forward, Save, Where
 from ddpviz.trace.messages import is_inplace_error
+from ddpviz.trace.phrases import percent
 
 WORLD_SIZE = 2
-TOLERANCE = 1e-9
 
 Kind = TypeVar("Kind", bound=Event)
 
@@ -34,6 +37,14 @@ class Task:
             net = self.net().double()
             torch.manual_seed(1 + rank)
             return net, [part.double() if part.is_floating_point() else part for part in self.batch(rank)]
+
+    def difference(self, gradient: Tensor, right: Tensor) -> Difference:
+        """Between two gradients, each with all the parameters in one vector."""
+        sizes = {name: weight.numel() for name, weight in self.prepare(0)[0].named_parameters()}
+        ours, theirs = (
+            dict(zip(sizes, each.split([*sizes.values()]), strict=True)) for each in (gradient, right)
+        )
+        return gradient_difference(ours, theirs)
 
     def right_gradient(self) -> Tensor:
         return self.own_gradients().mean(0)
@@ -123,10 +134,9 @@ def gradients_of(run: Run) -> list[Tensor]:
 def judge(answer: Callable[..., Any], task: Task, buffer_sync: BufferSync = "bump") -> Run:
     """An attempt at `task`. Raises NotYet unless its gradient is exact."""
     run = attempt(answer, task, buffer_sync)
-    error = distance(agreed_gradient(run), task.right_gradient())
-    if error > TOLERANCE:
+    if found := task.difference(agreed_gradient(run), task.right_gradient()):
         raise NotYet(
-            f"It runs, but the gradient is {percent(error)} away from the original step's without DDP. "
+            f"It runs, but the gradient is {percent(found.distance)} away from the original step's without DDP. "
             f"{_changed(run, task)}",
             run,
         )
@@ -155,16 +165,6 @@ def judge_fix(answer: Callable[..., Any], task: Task, width: int) -> Run:
 
 def events_of(run: Run, kind: type[Kind], rank: int = 0) -> list[Kind]:
     return [event for event in run.trace.ranks[rank].events if isinstance(event, kind)]
-
-
-def distance(actual: Tensor, right: Tensor) -> float:
-    if actual.shape != right.shape or not actual.isfinite().all():
-        return float("inf")
-    return float((actual - right).norm() / right.norm().clamp_min(1e-300))
-
-
-def percent(share: float) -> str:
-    return "far" if share >= 100 else f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
 def _gradients_after(rank: int, answer: Callable[..., Any], task: Task) -> Tensor:
@@ -226,4 +226,6 @@ def why_it_failed(run: Run) -> str:
     assert failed is not None
     if run.outcome == "hang":
         return "It hangs. Do all ranks make the same collective calls, in the same order?"
-    return f"Rank {failed.rank} failed with {failed.error_type or 'a crash'}: {(failed.error or '')[:600]}"
+    code = users_line(failed).partition("\n")[2].strip()
+    said = f"Rank {failed.rank} failed with {failed.error_type or 'a crash'}: {(failed.error or '')[:600]}"
+    return f"{said}\nSee `{code}`." if code else said

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.api.run import run_unchecked
+from ddpviz.comparison.sketches import distance
+from ddpviz.comparison.verdict import TOLERANCE
 from ddpviz.course.exercises import NotYet, Reply, exercise
-from ddpviz.course.exercises.steps import TOLERANCE, distance, run_answer, why_it_failed
+from ddpviz.course.exercises.steps import run_answer, why_it_failed
 from ddpviz.course.exercises.two_forwards import small_net
 from ddpviz.trace.events import Collective
 from ddpviz.trace.messages import is_inplace_error

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ddpviz.comparison.sketches import distance
+from ddpviz.comparison.verdict import TOLERANCE
 from ddpviz.course.exercises import NotYet, exercise
-from ddpviz.course.exercises.steps import TOLERANCE, distance, percent
 from ddpviz.internals.tensors import version
 from ddpviz.trace.messages import is_inplace_error
+from ddpviz.trace.phrases import percent
 
 
 @exercise("count-the-bumps")

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ddpviz.comparison.sketches import distance
 from ddpviz.course.exercises import NotYet, exercise
-from ddpviz.course.exercises.steps import distance, run_answer
+from ddpviz.course.exercises.steps import run_answer
 from ddpviz.course.exercises.tiny_ddp import RANKS
 
 ROUNDING = 1e-6  # an honest answer may count rows in single precision

@@ -1,27 +1,18 @@
 """Lesson 14. Its answers are whole scripts, or verdicts on them."""
 
-import runpy
-import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
-
-import torch
-import torch.distributed as dist
-from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ddpviz.api.explain import explain
-from ddpviz.api.result import RankError, Run
+from ddpviz.comparison.compare import compare
+from ddpviz.comparison.table import what_changes
 from ddpviz.course.exercises import NotYet, exercise
 from ddpviz.course.exercises.look_alikes import refuse_faults
-from ddpviz.course.exercises.steps import WORLD_SIZE, distance, percent
+from ddpviz.course.exercises.steps import why_it_failed
 from ddpviz.launch.protocol import ScriptError
+from ddpviz.launch.scratch import temporary_folder
 from ddpviz.trace.events import Where
 
-FLOAT32_TOLERANCE = 1e-5
-_DRIVER = f"from {__name__} import train_and_keep_weights\ntrain_and_keep_weights()\n"
+_ALL_STEPS = 100  # more than the lesson's script takes
 _WHY_NOT = {
     "healthy": "It is not healthy. List what writes between its first forward and its backward.",
     "fails": "It runs to its end. From torch 2.12, DDP's broadcast bumps no version.",
@@ -58,10 +49,26 @@ def diagnose_a_script(path: str, verdict: str, line: int | None) -> str:
 def fix_a_script(repaired: str, *, original: str) -> str:
     if not isinstance(repaired, str):
         raise NotYet("Pass the text of the script, as a string.")
-    run, weights = _train(repaired, as_reference=False)
+    try:
+        compile(repaired.removeprefix("\ufeff"), "script.py", "exec")
+        with temporary_folder() as folder:
+            script, saved = Path(folder, "script.py"), Path(folder, "before.pt")
+            script.write_text(original, encoding="utf-8")
+            compare(script, "preserve", fixes=["original"], save=saved, steps=_ALL_STEPS, keep_files=True)
+            script.write_text(repaired, encoding="utf-8")
+            row = compare(script, "bump", against=saved, timeout=20, keep_files=True).row
+    except SyntaxError as error:
+        raise NotYet(f"Line {error.lineno} is not valid Python: {error.msg}.") from None
+    except ScriptError as error:
+        raise NotYet(str(error)) from None
+    run = row.run()
     if run.outcome != "ok":
-        why = run.findings[0].summary if run.findings else run.error
-        raise NotYet(f"It fails, with the buffer broadcast of torch 2.11. {why}")
+        why = (
+            f"It fails, with the buffer broadcast of torch 2.11. {run.findings[0].summary}"
+            if run.findings
+            else ""
+        )
+        raise NotYet(why or why_it_failed(run))
     try:
         refuse_faults(run)
     except NotYet as reason:
@@ -69,61 +76,17 @@ def fix_a_script(repaired: str, *, original: str) -> str:
         raise NotYet(f"{reason}{unchanged if repaired == original else ''}") from None
     if run.limits:
         raise NotYet(f"It runs, but that may only hide the fault. {run.limits[0]}")
-    if len(weights) < WORLD_SIZE:
+    if not row.runs:
         raise NotYet("It runs, but not every rank steps an optimizer.")
-    if distance(weights[1], weights[0]) > FLOAT32_TOLERANCE:
+    if not row.weights_agree:
         raise NotYet(
             "It runs, but the ranks end with different weights: each has trained a model of its own."
         )
-    error = distance(weights[0], _train(original, as_reference=True)[1][0])
-    if error > FLOAT32_TOLERANCE:
+    if row.verdict != "exact":
         raise NotYet(
-            f"The ranks agree, but their weights are {percent(error)} away from the right ones. Keep the "
-            "layers, the data and every term of the loss, and detach nothing."
+            f"The ranks agree, but {what_changes(row)} from the right one. Keep the layers, the data and every "
+            "term of the loss, and detach nothing."
+            if row.lost or row.changed
+            else f"The ranks agree, but {what_changes(row)}."
         )
-    return "Both ranks end with the weights that the original loss gives when its gradients are averaged."
-
-
-def _train(text: str, as_reference: bool) -> tuple[Run, list[Tensor]]:
-    """The run of a script, and each rank's last weights."""
-    with TemporaryDirectory() as name:
-        script, driver = Path(name, "script.py"), Path(name, "driver.py")
-        script.write_text(text, encoding="utf-8")
-        driver.write_text(_DRIVER, encoding="utf-8")
-        try:
-            compile(text.removeprefix("\ufeff"), script.name, "exec")
-            behaviour: Any = "preserve" if as_reference else "bump"
-            run = explain(driver, script, as_reference, buffer_sync=behaviour, timeout=20)
-        except SyntaxError as error:
-            raise NotYet(f"Line {error.lineno} is not valid Python: {error.msg}.") from None
-        except ScriptError as error:
-            raise NotYet(str(error)) from None
-        except RankError as error:
-            failed = error.run.trace.failed
-            assert failed is not None
-            raise NotYet(
-                f"Rank {failed.rank} failed with {failed.error_type or 'a hang'}: {failed.error}"
-            ) from None
-        return run, [torch.load(file, weights_only=True) for file in sorted(Path(name).glob("*.pt"))]
-
-
-def train_and_keep_weights() -> None:
-    """Inside a rank: run a script, whatever it calls its model. A reference is averaged by hand."""
-    script, as_reference = Path(sys.argv[1]), sys.argv[2] == "True"
-
-    def stepped_by(optimizer: Optimizer) -> list[Tensor]:
-        return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-    def average(optimizer: Optimizer, *_: object) -> None:
-        for weight in stepped_by(optimizer):
-            if weight.grad is not None:
-                dist.all_reduce(weight.grad.div_(WORLD_SIZE))
-
-    def keep(optimizer: Optimizer, *_: object) -> None:
-        flat = torch.cat([weight.detach().flatten() for weight in stepped_by(optimizer)])
-        torch.save(flat, script.with_name(f"rank{dist.get_rank()}.pt"))
-
-    if as_reference:
-        register_optimizer_step_pre_hook(average)
-    register_optimizer_step_post_hook(keep)
-    runpy.run_path(str(script), run_name="__main__")
+    return "Both ranks train as the original loss asks when its gradients are averaged."

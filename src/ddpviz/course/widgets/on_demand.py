@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ddpviz.comparison.progress import Progress, is_book_build
 from ddpviz.course.widgets import WEB
-from ddpviz.fixes.cell_progress import Progress, is_book_build
 from ddpviz.launch.caller.supervisor import Cancelled
 from ddpviz.views.bundle import FRAME, bundle
 from ddpviz.views.view import View

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from io import BufferedReader
@@ -19,6 +20,7 @@ from ddpviz.launch.protocol import (
     Command,
     Ending,
     Job,
+    Posted,
     Printed,
     Refusal,
     Script,
@@ -36,6 +38,7 @@ class Handle:
     def __init__(self, job: Job, news: threading.Event, echo: Echo | None) -> None:
         self.job = job
         self.log = EventLog()
+        self.posts: deque[Any] = deque()
         self.output = Output()
         self.setup: Setup | None = None
         self.stack: Stack | None = None
@@ -104,6 +107,8 @@ class Handle:
                 case Printed():
                     self._printed(report.text.encode(errors="backslashreplace"))
                     continue
+                case Posted():
+                    self.posts.append(report.value)
                 case Setup():
                     self.setup = report
                     self._note_setup(report)

@@ -4,7 +4,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,16 @@ from ddpviz.launch.caller.output import Echo
 from ddpviz.launch.caller.processes import StartError, pool, start_method, without_torch
 from ddpviz.launch.caller.traces import Finished, Stop, assemble, jobs_among, world_size_of
 from ddpviz.launch.pickling import cell_sources
-from ddpviz.launch.protocol import SERIES_VARIABLE, Command, Job, Script, StartsOwnRanks, is_launcher
+from ddpviz.launch.protocol import (
+    MAX_WORLD_SIZE,
+    SERIES_VARIABLE,
+    Command,
+    Job,
+    Script,
+    ScriptError,
+    StartsOwnRanks,
+    is_launcher,
+)
 from ddpviz.launch.scratch import new_folder_name, remove_scratch
 from ddpviz.trace import first_failure
 
@@ -33,7 +43,7 @@ TICK = 0.05
 ECHO_EVERY = 0.5
 
 _STARTED_TWICE = (
-    "The script starts its own ranks, but had taken their number from torchrun's variables. So it was started "
+    "The script starts its own ranks, but had read torchrun's variables. So it was started "
     "again, and its first lines ran twice. To start it once, give it as a command: -- python SCRIPT"
 )
 
@@ -42,19 +52,29 @@ class Cancelled(Exception):
     """The run was ended through its `cancel` event."""
 
 
-def execute(job: Job, cancel: threading.Event | None = None, echo: Echo | None = None) -> list[Finished]:
+def execute(
+    job: Job,
+    cancel: threading.Event | None = None,
+    echo: Echo | None = None,
+    on_post: Callable[[Any], object] | None = None,
+) -> list[Finished]:
     """What came of each job that the work ran: a function runs one. After Ctrl-C, what was seen until then."""
     job = replace(job, folder=os.getcwd(), path=list(sys.path), cells=cell_sources())
     job.is_forked = start_method() == "fork"
     job.sends_prints = bool(echo and echo.source == "prints")
     interrupted, done = threading.Event(), threading.Event()
     outcome: Future[list[Finished]] = Future()
+    posts: deque[Any] = deque()
+
+    def pass_on() -> None:
+        while on_post and posts:
+            on_post(posts.popleft())
 
     def attempt(as_ranks: bool) -> list[Finished]:
         try:
-            return _Attempt(job, as_ranks, interrupted, cancel, echo).run()
+            return _Attempt(job, as_ranks, interrupted, cancel, echo, posts).run()
         except StartError:  # the fork server died as the run began
-            return _Attempt(job, as_ranks, interrupted, cancel, echo).run()
+            return _Attempt(job, as_ranks, interrupted, cancel, echo, posts).run()
 
     def supervise() -> None:
         try:
@@ -74,7 +94,8 @@ def execute(job: Job, cancel: threading.Event | None = None, echo: Echo | None =
     thread = threading.Thread(target=supervise, name="ddpviz supervisor", daemon=True)
     try:
         thread.start()
-        while not done.wait(ECHO_EVERY):  # an endless wait cannot be interrupted on Windows
+        while not done.wait(TICK if on_post else ECHO_EVERY):  # Windows cannot interrupt an endless wait
+            pass_on()
             if echo:
                 echo.flush()
     except BaseException as interrupt:
@@ -87,6 +108,7 @@ def execute(job: Job, cancel: threading.Event | None = None, echo: Echo | None =
         echo.flush(is_last=True)
     if error := outcome.exception():
         raise error.with_traceback(None) if isinstance(error, ValueError | Cancelled) else error
+    pass_on()
     return outcome.result()
 
 
@@ -100,10 +122,11 @@ class _Attempt:
         interrupted: threading.Event,
         cancel: threading.Event | None,
         echo: Echo | None,
+        posts: deque[Any],
     ) -> None:
-        self._is_own_scratch = not job.scratch
+        self._posts = posts
         # A function's ranks make this folder, as only they can remove it if the caller is killed.
-        self._job = replace(job, scratch=job.scratch or new_folder_name())
+        self._job = replace(job, scratch=new_folder_name())
         self._as_ranks, self._interrupted, self._cancel, self._echo = as_ranks, interrupted, cancel, echo
         self._news = threading.Event()
         self._started: list[Started] = []
@@ -132,8 +155,7 @@ class _Attempt:
             for step in ("stop_listening", "kill", "wait_until_gone"):
                 for handle in (*self._handles, *self._held):
                     getattr(handle, step)()
-            if self._is_own_scratch:
-                remove_scratch(job.scratch)
+            remove_scratch(job.scratch)
             if not isinstance(job.work, Command):
                 endings = [handle.ending for handle in self._started if handle.ending]
                 pool.prepare(job.world_size, (name for ending in endings for name in ending.imported))
@@ -177,6 +199,7 @@ class _Attempt:
                 alone = environment.as_srun_sets(0, 1, job.world_size, port) if job.slurm else shared
                 own.alone = {name: alone.get(name) for name in variables}
             self._held.append(Started(process, own, self._news, self._echo))
+            self._held[-1].posts = self._posts
         self._release(1 if self._is_undecided else count)
 
     def _release(self, count: int) -> None:
@@ -201,7 +224,8 @@ class _Attempt:
                 self._release(len(self._held))
         # It may have taken WORLD_SIZE for its number of computers, and would then wait for the others' ranks.
         expected = setup.own_ranks or self._job.world_size
-        if sizes and (self._as_ranks or (setup.read_world_size and max(sizes) > expected)):
+        joined_as_rank = first.job.alone is not None and first.joined_at and setup.own_ranks is None
+        if sizes and (self._as_ranks or joined_as_rank or (setup.read_world_size and max(sizes) > expected)):
             raise StartsOwnRanks
 
     def _idle(self, now: float) -> float:
@@ -222,6 +246,11 @@ class _Attempt:
             for handle in handles:
                 if handle.refusal:
                     raise handle.refusal
+                if handle.setup and handle.setup.world_size > MAX_WORLD_SIZE:
+                    raise ScriptError(
+                        f"The program starts {handle.setup.world_size} ranks, and the limit is {MAX_WORLD_SIZE}. "
+                        "Start it with fewer: two show most faults."
+                    )
             starting = [handle for handle in handles if handle.is_starting]
             if self._are_ranks_done(now) if self._as_ranks else self._is_program_done(now):
                 return "over"

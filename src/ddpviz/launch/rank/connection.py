@@ -10,9 +10,17 @@ from multiprocessing import connection as connections
 from typing import Any, NoReturn
 
 from ddpviz.launch.process_tree import kill_descendants, kill_group
-from ddpviz.launch.protocol import ADDRESS_VARIABLE, KEY_VARIABLE, Job, receive
+from ddpviz.launch.protocol import ADDRESS_VARIABLE, KEY_VARIABLE, Job, Posted, receive
 from ddpviz.launch.rank.tracebacks import current_stack
 from ddpviz.launch.scratch import remove_scratch
+
+_of_rank_0: list["Connection"] = []
+
+
+def post(value: object) -> None:
+    """Inside a function's rank 0: passes `value` to the caller's `on_post`. On other ranks it does nothing."""
+    for connection in _of_rank_0:
+        connection.report(Posted(value))
 
 
 class Connection:
@@ -55,6 +63,7 @@ class Connection:
     def wait_for_job(self) -> Job:
         job: Job = next(self._orders, None) or self._leave()
         self._folders = [job.scratch, job.series]
+        _of_rank_0[:] = [self] if job.rank == 0 else []
         threading.Thread(target=self._obey, name="ddpviz orders", daemon=True).start()
         return job
 

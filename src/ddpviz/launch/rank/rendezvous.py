@@ -70,7 +70,7 @@ def meet_through_files(job: Job, on_join: Callable[[int, int], None], on_leave: 
 
 
 def _number(variable: str, given: int | str | None, assigned: int | None) -> int:
-    for value in (given, os.environ.get(variable) or None, assigned):
+    for value in (given,) if given is not None else (os.environ.get(variable) or None, assigned):
         if value is not None:
             return int(value)
     raise ValueError(

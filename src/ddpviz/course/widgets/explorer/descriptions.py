@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from ddpviz.fixes.table import COLUMNS, Table, cells, why
-from ddpviz.fixes.verdicts import TOLERANCE, Row
+from ddpviz.comparison.rows import Row
+from ddpviz.comparison.table import COLUMNS, Table, cells, what_changes, why
+from ddpviz.comparison.verdict import TOLERANCE
 
 
 def describe(table: Table, about: str = "", data: str = "") -> dict[str, Any]:
@@ -51,6 +52,8 @@ def _meaning(row: Row) -> str:
             not row.weights_agree and "the ranks end with different weights",
         ]
         return f"Nothing raises, but {' and '.join(fault for fault in faults if fault)}."
+    if row.verdict == "changes-training" and not (row.lost or row.changed):
+        return f"The ranks train together, on the original's gradient, but {what_changes(row)}."
     if row.verdict == "changes-training":
         return f"The ranks train together, on a gradient that is {distance} away from the original's."
     sentences = [

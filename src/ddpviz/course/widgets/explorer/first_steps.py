@@ -10,7 +10,8 @@ import msgspec
 
 from ddpviz.api.result import Run
 from ddpviz.api.run import run_unchecked
-from ddpviz.fixes.training_loop import Data, TrainingLoop, seed
+from ddpviz.comparison.apply import seed
+from ddpviz.comparison.training_loop import Data, TrainingLoop
 from ddpviz.launch.rank import devices
 from ddpviz.launch.rank.tracebacks import format_error
 from ddpviz.record import Recorder

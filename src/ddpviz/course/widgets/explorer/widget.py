@@ -8,17 +8,16 @@ from itertools import product
 from typing import Any, cast, get_args
 
 from ddpviz.api.result import Run
+from ddpviz.comparison.compare import compare
+from ddpviz.comparison.progress import Progress, is_book_build, progress_in_cell
+from ddpviz.comparison.rows import Row, known_id
+from ddpviz.comparison.table import Table
+from ddpviz.comparison.training_loop import TrainingLoop
 from ddpviz.course.cases import reported_cases
 from ddpviz.course.cases.reported_cases import NAMES, ReportedCase
 from ddpviz.course.widgets.explorer.descriptions import describe
 from ddpviz.course.widgets.explorer.first_steps import record_series
 from ddpviz.course.widgets.on_demand import Choice, Live, OnDemand
-from ddpviz.fixes.cell_progress import Progress, is_book_build, progress_in_cell
-from ddpviz.fixes.common_edits import known_id
-from ddpviz.fixes.compare import compare
-from ddpviz.fixes.table import Table
-from ddpviz.fixes.training_loop import TrainingLoop
-from ddpviz.fixes.verdicts import Row
 from ddpviz.trace import BufferSync
 from ddpviz.trace.fixes import COMPARED
 from ddpviz.trace.messages import is_inplace_error
@@ -210,6 +209,6 @@ def _timeline(run: Run, original: Timeline | None) -> Timeline:
     timeline.outputs = []  # a case's losses would only crowd the pane
     for track in timeline.tracks:  # with no fault to open on, show the backward that now passes
         if track.target is None:
-            ends = [bar.end for bar in track.bars if bar.fate in ("intact", "harmless")]
+            ends = [bar.end for bar in track.drawing.bars if bar.fate in ("intact", "harmless")]
             track.start = min(ends, default=track.start)
     return timeline

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.api.result import Run
 from ddpviz.api.run import run_unchecked
-from ddpviz.fixes.nested_tensors import flat
+from ddpviz.comparison.nested_tensors import flat
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.trace.messages import is_inplace_error
 

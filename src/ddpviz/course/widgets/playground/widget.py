@@ -3,9 +3,9 @@
 import threading
 from typing import Any
 
+from ddpviz.comparison.progress import progress_in_cell
 from ddpviz.course.widgets.on_demand import Choice, OnDemand, Progress, is_book_build
 from ddpviz.course.widgets.playground.combinations import COMBINATIONS, OPTIONS, Played, code_for, play
-from ddpviz.fixes.cell_progress import progress_in_cell
 from ddpviz.trace import BufferSync
 from ddpviz.views.timeline.build import build_timeline
 

@@ -1,15 +1,13 @@
 """`ddpviz.training_costs`: five ways to live with BatchNorm under DDP, each trained on real data."""
 
-import tempfile
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ddpviz.api.options import is_count
 from ddpviz.api.run import run_unchecked
+from ddpviz.comparison.progress import progress_in_cell
 from ddpviz.course.widgets.training_costs import digits
 from ddpviz.course.widgets.training_costs.digits import METHODS, SHARDS, Check
-from ddpviz.fixes.cell_progress import progress_in_cell
-from ddpviz.fixes.shared_folder import SharedFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,17 +33,14 @@ def training_costs(steps: int = 90, seed: int = 0) -> "Costs":
     if not isinstance(seed, int) or not 0 <= seed < 2**31:
         raise ValueError(f"seed must be a whole number from 0 to {2**31 - 1}, not {seed!r}.")
     total = len(SHARDS) * len(METHODS)
-    with progress_in_cell() as progress, tempfile.TemporaryDirectory(prefix="ddpviz-costs-") as folder:
+    with progress_in_cell() as progress:
 
-        def show(done: str, _: object = None) -> None:
-            progress(int(done), total, f"Trained {done} of {total} models")
+        def show(done: int) -> None:
+            progress(done, total, f"Trained {done} of {total} models")
 
-        show("0")
-        with SharedFolder(folder).following(map(str, range(1, total + 1)), show):
-            arguments = *digits.load(seed), steps, seed, folder
-            run = run_unchecked(
-                digits.train_all, *arguments, device="cpu", record=False, scratch=folder
-            ).checked()
+        show(0)
+        arguments = *digits.load(seed), steps, seed
+        run = run_unchecked(digits.train_all, *arguments, device="cpu", record=False, on_post=show).checked()
     ranks: list[Any] = run.results
     checks = {key: [rank[key] for rank in ranks] for key in ranks[0]}
     setup = f"2 ranks on CPU, torch {run.trace.torch_version}, scikit-learn's digits, seed {seed}."

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from ddpviz.fixes.layers import with_group_norm
-from ddpviz.fixes.shared_folder import SharedFolder
+from ddpviz.comparison.layers import with_group_norm
 from ddpviz.internals.buffer_broadcast import broadcast_flag
+from ddpviz.launch.rank.connection import post
 
 METHODS = ("sync-on", "sync-off", "concatenate", "sync-batchnorm", "group-norm")
 SHARDS = ("even", "skewed")
@@ -51,10 +51,9 @@ def load(seed: int) -> tuple[Digits, Digits]:
 
 
 def train_all(
-    rank: int, training: Digits, held_out: Digits, steps: int, seed: int, folder: str
+    rank: int, training: Digits, held_out: Digits, steps: int, seed: int
 ) -> dict[tuple[str, str], list[Check]]:
-    """Posts to `folder` the number of each training that has ended."""
-    shared = SharedFolder(folder, rank)
+    """Posts the number of each training that has ended."""
     ours = {
         "even": torch.arange(len(training.labels)) % 2 == rank,
         "skewed": training.labels // 5 == rank,
@@ -65,7 +64,7 @@ def train_all(
         for method in METHODS:
             torch.default_generator.manual_seed(2 * seed + rank)
             found[shards, method] = _train(method, shard, held_out, steps)
-            shared.post(str(len(found)), None)
+            post(len(found))
     return found
 
 

@@ -1,0 +1,244 @@
+"""Inside a rank: tries one fix after another on a loop, and posts the measurements of each."""
+
+import gc
+import os
+import pickle
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from itertools import count
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from ddpviz.comparison.apply import Widened, rounding_anew
+from ddpviz.comparison.blame import CannotCompare, Refused, is_ours, users_code
+from ddpviz.comparison.layers import BATCH_NORMS, OF_BATCH_NORM
+from ddpviz.comparison.loop_trial import LoopTrial
+from ddpviz.comparison.rows import Measurements, measure
+from ddpviz.comparison.sketches import distance, without_infinities
+from ddpviz.comparison.training_loop import Data, Impossible, TrainingLoop
+from ddpviz.comparison.trial import Store, TooLarge, Trial, Updates
+from ddpviz.comparison.verdict import Reference, beyond_rounding, noise_between, spread
+from ddpviz.comparison.without_ddp import WEIGHED, Alone, WithHarmlessSync
+from ddpviz.launch.rank import devices
+from ddpviz.launch.rank.connection import post
+
+# How long a rank that has raised waits to hear that the others did too. If they do not, the fix has failed
+# all the same, and the next one gets new ranks.
+PATIENCE = timedelta(seconds=2)
+# These run BatchNorm less often, or on other examples, so they are not meant to keep its running statistics.
+_CHANGE_BUFFERS = (*OF_BATCH_NORM, "concatenate", "one-call", "repair")
+_BY_STATISTICS = (
+    "{}, so one device is imitated: each BatchNorm uses the examples of all ranks, "
+    "and the ranks' losses are averaged."
+)
+
+
+class OwnFault(Exception):
+    """A line of ddpviz raised. That says nothing about a fix, so the comparison ends."""
+
+
+@dataclass
+class Prepared:
+    """Posted once the loop has run without DDP. The Measurements of each fix follow, in order."""
+
+    codes: dict[str, str | Impossible]
+    notes: list[str]
+
+
+def measure_all(rank: int, loop: TrainingLoop, data: Data, fixes: Sequence[str], folder: str) -> None:
+    warnings.simplefilter("ignore")
+    torch.set_default_dtype(torch.float64)
+    try:
+        with ExitStack() as modes:
+            fixes_of_loop = _Fixes(loop.drawn_once(data), data, folder)
+            post(fixes_of_loop.prepare(modes))
+            for fix in fixes:
+                post((fix, fixes_of_loop.measure(fix)))
+                gc.collect()
+    except TooLarge as error:
+        raise CannotCompare(f"{error} Compare fewer steps.") from None
+    except Exception as error:
+        if is_ours(error):
+            raise OwnFault(f"{type(error).__name__}: {error}") from error
+        raise
+
+
+class _Fixes:
+    def __init__(self, loop: TrainingLoop, data: Data, folder: str) -> None:
+        self._alone = LoopTrial(loop, loop.loop_source, data, devices.device(), Alone)
+        self._stores = (
+            Store(os.path.join(folder, f"{dist.get_rank()}-{number}"), data.steps, in_memory=10**9 // 2)
+            for number in count()
+        )
+        # A group of its own still works after a fix has left the default group in disorder.
+        self._group: Any = dist.new_group(backend="gloo")
+
+    def prepare(self, modes: ExitStack) -> Prepared:
+        alone = self._alone
+        try:
+            first = replace(alone, store=next(self._stores)).run()
+        except Exception as error:
+            if not re.search("double|float64", str(error), re.I):
+                raise
+            modes.enter_context(Widened((torch.float32,), torch.float64))
+            first = replace(alone, store=next(self._stores)).run()
+        trial = self._joined(first)
+        gradients = [update.gradients.rows for update in first.updates.values()]
+        if not all(rows.isfinite().all() for rows in gradients):
+            raise CannotCompare(
+                "Even without DDP its gradient is NaN or infinite, so there is nothing to compare."
+            )
+        if not any(rows.any() for rows in gradients):
+            raise CannotCompare("Its gradient is zero at every step, so every fix would look the same.")
+        with rounding_anew():
+            repeat = self._joined(replace(alone, follows=trial).run()).ranks
+        if change := beyond_rounding(repeat, trial):
+            raise CannotCompare(
+                "The step does not repeat itself: two runs with the same model, batches and seeds gave "
+                f"{change.parameter} different gradients. Its loss or its net keeps state outside the model, or "
+                "draws from a generator of its own, such as numpy.random.default_rng(). Move that into "
+                "batch(rank, step)."
+            )
+        self._reference = Reference(trial, noise_between(repeat, trial))
+        self._inputs, self._outputs = first.first_inputs, first.evaluate(first.first_inputs)
+        own = self._gather(first.own_gradients)
+        self._weighs_ranks = len(own) > 1 and all(theirs == own[0] for theirs in own)
+        edits = alone.loop.edits(alone.data, alone.device, self._gather)
+        self._codes = {
+            fix: edit if isinstance(edit, Impossible) else edit(alone.code) for fix, edit in edits.items()
+        }
+        self._one_device, note = self._on_one_device(any(self._gather(first.draws_random_numbers)))
+        return Prepared(self._codes, [text for text in (note, self._weighs_ranks and WEIGHED) if text])
+
+    def measure(self, fix: str) -> Measurements:
+        code = self._codes[fix]
+        if isinstance(code, Impossible):
+            return Measurements()
+        tried = replace(
+            self._alone,
+            code=code,
+            wrapper=nn.parallel.DistributedDataParallel,
+            follows=self._reference.trial,
+            store=next(self._stores),
+            weighs_ranks=self._weighs_ranks,
+        )
+        if error := self._error_of(tried):
+            return Measurements(error=error)
+        trial = self._joined(tried)
+
+        def own_reference() -> Trial:
+            steps = 1 if spread(trial.ranks) else tried.data.steps  # ranks that have diverged follow nothing
+            data = replace(tried.data, steps=steps)
+            return self._joined(
+                replace(tried, data=data, wrapper=WithHarmlessSync, follows=trial, store=None).run()
+            )
+
+        found = measure(trial.ranks, self._reference, fix not in _CHANGE_BUFFERS, own_reference)
+        outputs = tried.evaluate(self._inputs)
+        if fix == "original" and found.is_right:
+            # It is the yardstick itself, even where DDP's broadcast changes what its forwards compute.
+            self._reference, self._outputs = replace(self._reference, trial=trial), outputs
+            found = replace(found, distance=0.0, lost=[], changed=[], differences=[])
+        elif tried.store:
+            tried.store.clear()
+        buffers, seconds = zip(*self._gather((tried.last_buffers, median(tried.seconds))), strict=True)
+        return replace(
+            found,
+            buffer_spread=max(
+                (
+                    theirs[net].distance_from(own)
+                    for theirs in buffers
+                    for net, own in buffers[0].items()
+                    if net in theirs
+                ),
+                default=0.0,
+            ),
+            one_device_distance=self._one_device and _first_distance(trial.ranks, self._one_device),
+            eval_distance=_output_distance(outputs, self._outputs),
+            collectives=tried.traffic.collectives,
+            bytes=tried.traffic.bytes,
+            step_seconds=max(seconds),
+        )
+
+    def _error_of(self, tried: LoopTrial) -> str | None:
+        """Only ranks that all stopped alike have no collective left half done. Any other failure ends the run."""
+        try:
+            tried.run()
+        except Exception as error:
+            if is_ours(error):
+                raise
+            message = f"{type(error).__name__}: {error}"
+            ending = re.sub(r"rank \d+", "", message), tried.steps_begun
+            with suppress(RuntimeError):
+                dist.barrier(self._group, async_op=True).wait(PATIENCE)  # type: ignore[union-attr]
+                if set(self._gather(ending)) == {ending}:
+                    return message
+            raise
+        dist.barrier(self._group)
+        if any(self._gather(None)):
+            dist.barrier(self._group)  # another rank raised and is ending the run: wait for that
+        return None
+
+    def _on_one_device(self, draws_random_numbers: bool) -> tuple[Updates | None, str]:
+        """The original loop's first step on the examples of all ranks, and how it was found."""
+        plain = replace(self._alone, data=replace(self._alone.data, steps=1))
+
+        def first_step(**changes: Any) -> Updates | None:
+            found = None
+            with suppress(Refused), users_code():
+                found = replace(plain, **changes).run().updates
+            return found if all(self._gather(found is not None)) else None
+
+        obstacle = "The step draws random numbers, and a joined batch would draw others"
+        if not draws_random_numbers:
+            obstacle = "The ranks' batches could not be joined"
+            whole = plain.loop.whole_batch(plain.data, plain.device, self._gather)
+            if all(self._gather(whole is not None)) and (updates := first_step(batch=whole)):
+                return updates, ""
+        widths: list[int] = []
+
+        def note(layer: nn.Module, inputs: object) -> None:
+            widths.extend([layer.num_features] if isinstance(layer, BATCH_NORMS) else [])
+
+        with register_module_forward_pre_hook(note):
+            first_step()
+        # SyncBatchNorm would hang where the ranks run different layers.
+        if all(theirs == widths for theirs in self._gather(widths)):
+            code = self._codes["sync-batchnorm"]
+            if updates := first_step(code=code if isinstance(code, str) else plain.code):
+                return updates, _BY_STATISTICS.format(obstacle)
+        return None, f"{obstacle}, so the distance from one device was not measured."
+
+    def _joined(self, tried: LoopTrial) -> Trial:
+        return Trial(self._gather(tried.updates), tried.store)
+
+    def _gather(self, value: Any) -> list[Any]:
+        """As all_gather_object, which needs NumPy."""
+        data = bytearray(pickle.dumps(value))
+        sizes = [torch.zeros(1, dtype=torch.long) for _ in range(dist.get_world_size())]
+        dist.all_gather(sizes, torch.tensor([len(data)]), self._group)
+        longest = max(map(int, sizes))
+        parts = [data.ljust(longest), *(bytearray(longest) for _ in sizes)]
+        own, *others = (torch.frombuffer(part, dtype=torch.uint8) for part in parts)
+        dist.all_gather(others, own, self._group)
+        return [pickle.loads(part) for part in parts[1:]]
+
+
+def _first_distance(ranks: Sequence[Updates], reference: Updates) -> float:
+    firsts = [(rank[key], right) for rank in ranks for key, right in reference.items() if key in rank]
+    return max(update.gradients.distance_from(right.gradients) for update, right in firsts)
+
+
+def _output_distance(outputs: list[Tensor] | None, right: list[Tensor] | None) -> float | None:
+    if not (outputs and right):
+        return None
+    return max(map(distance, without_infinities(outputs), without_infinities(right)))

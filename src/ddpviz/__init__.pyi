@@ -5,9 +5,9 @@ from .api.result import load as load
 from .api.run import run as run
 from .api.watch import watch as watch
 from .comparison.compare import compare as compare
-from .course.loops.own_case import Case as Case
 from .course.cases.reported_cases import case as case
 from .course.exercises import check as check
+from .course.loops.own_case import Case as Case
 from .course.widgets.counters.widget import counters as counters
 from .course.widgets.decoder import decode as decode
 from .course.widgets.explorer.widget import explorer as explorer

@@ -68,7 +68,7 @@ def test_a_row_holds_the_code_that_ran(gan):
 
 def test_both_forms_label_what_is_not_real(gan):
     for form in (str(gan), gan._repr_html_()):
-        assert "One device with the whole batch can give another" in form
+        assert "Compared in 3 steps, in float64." in form
         assert ("emulated" in form) == (ddpviz.installed_buffer_sync() != "bump")
     assert str(gan).startswith("The original fails")
 

@@ -10,10 +10,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import ddpviz
-from ddpviz.comparison import applicability, dry_run
-from ddpviz.comparison.distances import distance, distance_with_masks
 from ddpviz.comparison.layers import with_group_norm
-from ddpviz.comparison.shared_folder import SharedFolder
+from ddpviz.comparison.sketches import distance
+from ddpviz.course.loops import applicability, dry_run
 
 USUAL = {"original": "fails", "sync-off": "exact", "no-sync": "exact", "bypass-wrapper": "wrong"}
 
@@ -75,9 +74,7 @@ def test_what_cannot_be_repeated_is_refused():
 
 def test_a_nan_is_infinitely_far():
     ones, with_nan = torch.ones(2), torch.tensor([nan, 1])
-    assert distance([ones, with_nan], [ones, ones]) == distance([ones], [with_nan]) == inf
-    assert distance([with_nan], [with_nan]) == distance_with_masks([with_nan], [ones]) == inf
-    assert distance_with_masks([torch.tensor([-inf, 3])], [torch.tensor([-inf, 2])]) == 0.5
+    assert distance(with_nan, ones) == distance(ones, with_nan) == distance(with_nan, with_nan) == inf
 
     def loss(net, batch):
         return pair(net, batch) * (nan if isinstance(net.module[1], nn.GroupNorm) else 1)
@@ -148,11 +145,27 @@ def test_dropout_masks_do_not_count_as_distance_from_one_device():
     assert "one device is imitated" in table.setup
 
 
-def test_no_file_of_the_shared_folder_is_written_twice(tmp_path):
-    """Windows refuses to replace a file that another process has open."""
-    first, second = (SharedFolder(tmp_path, rank, 2) for rank in range(2))
-    first.post("codes", "rank 0's")
-    second.post("codes", "rank 1's")
-    assert second.read("codes") == "rank 0's"
-    with pytest.raises(FileExistsError):
-        first.post("codes", "again")
+def test_a_fix_that_departs_only_in_a_later_step_is_not_exact():
+    def late(net, batch):
+        views, step = batch
+        is_changed = step == 2 and not net.module[1].track_running_stats
+        return pair(net, views) * (2 if is_changed else 1)
+
+    table = compared(["no-running-stats"], batch=lambda rank, step: (batch(rank, step), step), loss=late)
+    assert table["no-running-stats"].verdict == "changes-training"
+    assert table["no-running-stats"].distance == pytest.approx(1)
+
+
+def test_a_loss_that_calls_backward_is_told_so_and_an_error_shows_the_learners_line():
+    def calls_backward(net, batch):
+        (value := pair(net, batch)).backward()
+        return value
+
+    with pytest.raises(ValueError, match=r"calls backward\(\)"):
+        compared(loss=calls_backward)
+    with pytest.raises(ValueError, match="ZeroDivisionError") as raised:
+        compared(loss=lambda net, batch: 1 / 0)
+    assert (
+        "compared(loss=lambda net, batch: 1 / 0)" in str(raised.value)
+        and len(str(raised.value).splitlines()) == 4
+    )

@@ -5,13 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import ddpviz
 from ddpviz.cli import main
-from ddpviz.comparison.programs.gradients import counterparts, lost_and_changed
-from ddpviz.comparison.programs.notes import Wrapper
 from ddpviz.comparison.recommend import _flag_edit
+from ddpviz.comparison.wrappers import Wrapper
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.trace.events import StackFrame
 
@@ -249,7 +247,7 @@ def test_a_fault_that_no_such_fix_addresses_can_still_have_its_edit_proved(tmp_p
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (['"gloo")', '"gloo")\ntorch.seed()'], "does not repeat itself"),
+        (['"gloo")', '"gloo")\ntorch.seed()'], "seeds torch with another number"),
         (
             [
                 "critic(real)",
@@ -257,7 +255,16 @@ def test_a_fault_that_no_such_fix_addresses_can_still_have_its_edit_proved(tmp_p
                 "import torch\n",
                 "import random, torch\n",
             ],
-            "does not repeat itself",
+            "The weights and the inputs were the same",
+        ),
+        (
+            [
+                "critic(real)",
+                "critic(real + ord(os.urandom(1)) + os.getpid() % 9)",
+                "import torch\n",
+                "import os, torch\n",
+            ],
+            "forward 2 at train é.py:26 got other inputs",
         ),
         (["DDP(", "("], "wrapped no model in DDP"),
         (["critic.zero_grad()", "critc.zero_grad()"], "NameError"),
@@ -343,16 +350,5 @@ def test_bad_files_and_options_are_named(gan, tmp_path):
 def test_the_flag_is_added_to_any_spelling_of_the_call(tmp_path, source, edited):
     path = tmp_path / "train.py"
     path.write_bytes(source.replace("\n", "\r\n").encode("utf-8-sig"))
-    wrapper = Wrapper("Net", (StackFrame(str(path), 1, "<module>"),), ["Wrap"], "flag", 1, 1)
+    wrapper = Wrapper((StackFrame(str(path), 1, "<module>"),), ["Wrap"], "flag", 1, 1)
     assert followed(source, [_flag_edit(wrapper, is_users_call=True)]) == edited
-
-
-def test_parameters_are_matched_when_an_edit_renames_or_reorders_them():
-    one, two = torch.ones(2), torch.ones(3)
-    before = {"a.weight": one, "b.weight": two}
-    assert counterparts({"net.b.weight": two, "net.a.weight": one}, before) == {
-        "a.weight": "net.a.weight",
-        "b.weight": "net.b.weight",
-    }
-    lost, changed = lost_and_changed({(0, 0): {"x": (2,), "y": two / 2}}, {(0, 0): before}, 1e-4)
-    assert (lost, changed) == (["a.weight"], [("b.weight", 0.5)])

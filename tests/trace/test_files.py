@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from ddpviz.comparison.programs.reference import Reference, check_can_save
 
 import ddpviz
-from ddpviz.comparison.programs.reference import Reference, check_can_save
 from ddpviz.trace import files
 
 HERE = Path(__file__).parent

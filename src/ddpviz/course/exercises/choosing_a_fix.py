@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from ddpviz.comparison.compare import compare
 from ddpviz.comparison.table import why
 from ddpviz.comparison.verdict import TOLERANCE
-from ddpviz.course.loops.own_case import Case
 from ddpviz.course.exercises import NotYet, exercise
 from ddpviz.course.exercises.steps import Task, events_of, judge_fix
 from ddpviz.course.exercises.two_forwards import small_net, three_batches
+from ddpviz.course.loops.own_case import Case
 from ddpviz.trace.events import AllReduce, Collective, Sync
 from ddpviz.trace.fixes import COMPARED
 from ddpviz.trace.phrases import percent

@@ -128,7 +128,7 @@ def compare() -> Iterator[Result]:
     gan = ddpviz.case("gan")
     call = 'train(make_batches(3, 4, 0.0), torch.device("cpu"))'
     baseline = torchrun("\n".join([gan.model_source, gan.data_source, gan.loop_source]), call)
-    for method, launches in (("fork", 0.3), ("spawn", 3)):
+    for method, launches in (("fork", 0.4), ("spawn", 0.4)):
         times = []
         with starting_by(method):
             _run_lesson()

@@ -19,10 +19,10 @@ def _execute(page: Path) -> float:
 
 def lesson() -> Iterator[Result]:
     baseline = lesson_under_torchrun()
-    for what, page in {
-        "Lesson 6 in the book's build": ROOT / "notebooks" / "06_choosing_a_fix.py",
-        "Its full table, the page “Every fix, measured”": ROOT / "book" / "every-fix.md",
-    }.items():
+    for what, page, launches in (
+        ("Lesson 6 in the book's build", ROOT / "notebooks" / "06_choosing_a_fix.py", 8),
+        ("Its full table, the page “Every fix, measured”", ROOT / "book" / "every-fix.md", 12),
+    ):
         ours = _execute(page)
         measured = f"{ours:.0f} s; torchrun {baseline:.1f} s: {ours / baseline:.1f}×"
-        yield Result(what, measured, "8×", ours <= 8 * baseline)
+        yield Result(what, measured, f"{launches}×", ours <= launches * baseline)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ddpviz
-from ddpviz.api.explain import describe_program, run_program
+from ddpviz.api.explain import Series, describe_program, run_in_series
 from ddpviz.api.report import as_json, as_text, exit_status
 from ddpviz.internals.tensors import fingerprint
 from ddpviz.trace import weights
@@ -291,5 +291,7 @@ def test_two_calls_through_one_helper_are_told_apart():
 def test_a_run_that_is_not_recorded_gives_every_optimizer_its_steps_too(tmp_path):
     script = tmp_path / "gan.py"
     script.write_text(GAN.format(every=1, op="add_"))
-    run = run_program(describe_program(script, max_steps=1), record=False)
+    program = describe_program(script, max_steps=1)
+    with Series(program) as series:
+        run = run_in_series(program, series, record=False)
     assert is_inplace_error(run.error)

@@ -260,7 +260,7 @@ def test_a_fault_that_no_such_fix_addresses_can_still_have_its_edit_proved(tmp_p
         (
             [
                 "critic(real)",
-                "critic(real + ord(os.urandom(1)) + os.getpid() % 9)",
+                "critic(real + torch.tensor([*os.urandom(24)]).view(6, 4))",
                 "import torch\n",
                 "import os, torch\n",
             ],
@@ -323,7 +323,7 @@ def test_bad_files_and_options_are_named(gan, tmp_path):
     script = written(tmp_path, GAN)
     for options, message in [
         ({"save": script}, "would overwrite"),
-        ({"save": tmp_path / "no" / "before.pt"}, "not a folder"),
+        ({"save": tmp_path / "no" / "before.pt"}, "there is no folder"),
         ({"against": script}, "not a file that"),
         ({"against": tmp_path / "before.pt"}, "There is no file"),
         ({"against": gan.saved, "save": gan.saved}, "Leave out save"),

@@ -166,6 +166,7 @@ def test_more_ranks_than_the_limit_are_refused(capfd):
 
 def test_a_gpus_kernels_are_made_repeatable():
     def settings(rank):
+
         from ddpviz.comparison.wrappers import make_gpu_repeatable
 
         torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True

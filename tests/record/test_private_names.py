@@ -19,10 +19,6 @@ OWNERS = (
     *(torch, torch._C, torch.autograd, torch.cuda, dist, dist.distributed_c10d, dist.ProcessGroup),
     *(torch.Tensor, torch.nn.BatchNorm1d(1), torch.optim.Optimizer, DistributedDataParallel),
 )
-NOT_MOVED_YET = {
-    "fixes/programs/wrappers.py",
-    "fixes/traffic.py",
-}
 
 
 def is_private(name):
@@ -73,7 +69,7 @@ def test_only_internals_uses_them():
     found = {
         path: names
         for file in PACKAGE.rglob("*.py")
-        if not (path := file.relative_to(PACKAGE).as_posix()).startswith(("internals/", *NOT_MOVED_YET))
+        if not (path := file.relative_to(PACKAGE).as_posix()).startswith("internals/")
         and (names := torchs_private_names(file.read_text(encoding="utf-8")))
     }
     assert found == {}

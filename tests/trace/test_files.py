@@ -4,13 +4,17 @@ import errno
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from ddpviz.comparison.programs.reference import Reference, check_can_save
 
 import ddpviz
+from ddpviz.comparison import saved
+from ddpviz.comparison.reference import Baseline
+from ddpviz.comparison.trial import Store, Trial
+from ddpviz.comparison.verdict import Reference
 from ddpviz.trace import files
 
 HERE = Path(__file__).parent
@@ -19,7 +23,10 @@ RUN = ddpviz.load(HERE / "format-1.json")
 WRITERS = {
     "trace": RUN.save,
     "page": RUN.save_html,
-    "gradients": Reference({}, 0.0, False, None, None, 0, 2, 3, "bump", "2.4").save,
+    "gradients": partial(
+        saved.save,
+        Baseline(Reference(Trial([{}], Store("", 0))), lambda: None, False, 0, 2, 3, "bump", "2.4"),
+    ),
 }
 # How release 0.1.0 began a page.
 RELEASED_PAGE = """<!doctype html>
@@ -74,7 +81,7 @@ def test_a_huge_file_is_refused_without_being_read(tmp_path):
     with (tmp_path / "huge.pt").open("wb") as file:
         file.truncate(2**40)  # it takes no room on the disk
     with pytest.raises(ValueError, match="would overwrite"):
-        check_can_save(tmp_path / "huge.pt")
+        saved.check_can_save(tmp_path / "huge.pt")
 
 
 @POSIX

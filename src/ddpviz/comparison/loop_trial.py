@@ -19,7 +19,7 @@ from ddpviz.comparison.sketches import Sketches
 from ddpviz.comparison.training_loop import Data, TrainingLoop, returned_names
 from ddpviz.comparison.trial import Store, Trial, UpdateRecorder, Updates, sketch_buffers
 from ddpviz.comparison.without_ddp import average_gradients, weigh_by_rank
-from ddpviz.internals.dispatch import TorchDispatchMode, undispatched
+from ddpviz.internals.steering import TorchDispatchMode, undispatched
 from ddpviz.internals.tensors import tensors_in, unwatched
 from ddpviz.record.step_limit import parameters_of
 

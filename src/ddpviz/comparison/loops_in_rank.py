@@ -162,7 +162,7 @@ class _Fixes:
                 ),
                 default=0.0,
             ),
-            one_device_distance=self._one_device and _first_distance(trial.ranks, self._one_device),
+            one_device_distance=_first_distance(trial.ranks, self._one_device),
             eval_distance=_output_distance(outputs, self._outputs),
             collectives=tried.traffic.collectives,
             bytes=tried.traffic.bytes,
@@ -233,7 +233,9 @@ class _Fixes:
         return [pickle.loads(part) for part in parts[1:]]
 
 
-def _first_distance(ranks: Sequence[Updates], reference: Updates) -> float:
+def _first_distance(ranks: Sequence[Updates], reference: Updates | None) -> float | None:
+    if reference is None:
+        return None
     firsts = [(rank[key], right) for rank in ranks for key, right in reference.items() if key in rank]
     return max(update.gradients.distance_from(right.gradients) for update, right in firsts)
 

@@ -64,8 +64,10 @@ class ProgramRow(Row):
 
     @property
     def findings(self) -> list[Finding]:
-        """Those above a note."""
-        return [each for each in (self.recorded.findings if self.recorded else []) if each.severity != "note"]
+        """Those above a note. A few steps of local SGD look like a fault, which a longer run has ruled out."""
+        meant = ("ranks-diverge", "unsynced-gradients") if self.diverges_on_purpose else ()
+        findings = self.recorded.findings if self.recorded else []
+        return [each for each in findings if each.severity != "note" and each.cause not in meant]
 
     def run(self, steps: int = 2, record: bool = True) -> Run:
         """The run that was measured. It is not made again, so the arguments change nothing."""

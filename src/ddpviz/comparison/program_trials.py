@@ -168,9 +168,15 @@ def _cause(first: ProgramTrial, second: ProgramTrial) -> str:
             return f"It seeds torch with another number each time: {one.seed}, then {other.seed}. Use a fixed one."
     if name := began_elsewhere(second.ranks, first.trial):
         return f"{name} began with other values. Look for {generator}, where the model is built."
+    # Once a gradient has differed, so will the inputs that a model makes for another.
+    steps = range(1, 1 + max(map(len, first.ranks)))
+    cut = (([dict([*rank.items()][:count]) for rank in second.ranks], count) for count in steps)
+    alike = next(count - 1 for ranks, count in cut if beyond_rounding(ranks, first.trial))
     for one, other in pairs:
-        for number, ((ours, line), (theirs, _)) in enumerate(zip(one.inputs, other.inputs, strict=False), 1):
-            if not isclose(ours, theirs, rel_tol=1e-4):
+        for number, ((ours, line, before), (theirs, *_)) in enumerate(
+            zip(one.inputs, other.inputs, strict=False), 1
+        ):
+            if before <= alike and not isclose(ours, theirs, rel_tol=1e-4):
                 return (
                     f"On rank {one.rank}, forward {number}{line} got other inputs. "
                     f"Look for {generator}, in the data's loading or its augmentation."

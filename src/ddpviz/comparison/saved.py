@@ -93,7 +93,7 @@ def unpack(saved: dict[str, Any], folder: str) -> Baseline:
         for rank, updates in enumerate(data["ranks"]):
             for key, (update, gradient) in updates.items():
                 store.write(rank, key, gradient)
-                parts = {
+                parts: dict[str, Any] = {
                     name: Sketches(**part) if isinstance(part, dict) else part
                     for name, part in update.items()
                 }

@@ -113,6 +113,7 @@ class UpdateRecorder:
         self._models, self._follows, self._store, self._unseen = models, follows, store, unseen
         self._places: dict[Optimizer, int] = {}
         self._names: dict[Tensor, str] = {}
+        self._was_asked_to_step = False
         self._depth = 0  # ZeRO's and SAM's steps call another optimizer's
         self._current: tuple[Update, dict[str, Tensor]] | None = None
 
@@ -131,7 +132,7 @@ class UpdateRecorder:
             for prefix, model in self._models().items()
             for name, parameter in model.named_parameters()
         }
-        if not self.updates and any(parameter.grad is not None for parameter in named.values()):
+        if not self._was_asked_to_step and any(parameter.grad is not None for parameter in named.values()):
             with self._unseen(), torch.no_grad():
                 self._keep((0, 0), update_of(named), named, 1.0)
 
@@ -140,6 +141,7 @@ class UpdateRecorder:
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._depth += 1
+        self._was_asked_to_step = True
         if self._depth > 1:
             return None
         closure: Callable[[], Any] | None = kwargs.get("closure", next(iter(args[1:]), None))
@@ -195,7 +197,7 @@ class UpdateRecorder:
             self._keep((place, sum(key[0] == place for key in self.updates)), update, named, scale)
             self._current = update, named
 
-    def _keep(self, key: Key, update: Update, named: dict[str, Tensor], scale: float) -> None:
+    def _keep(self, key: Key, update: Update, named: Mapping[str, Tensor], scale: float) -> None:
         self.updates[key] = update
         parameters = list(named.values())
         if self._follows and self._follows.store and (followed := self._followed().get(key)):
@@ -236,7 +238,7 @@ class UpdateRecorder:
         self, parameters: Iterable[Tensor], models: Mapping[str, nn.Module], place: int
     ) -> dict[str, Tensor]:
         if any(parameter not in self._names for parameter in parameters):
-            known = {
+            known: dict[Tensor, str] = {
                 parameter: prefix + name
                 for prefix, model in reversed([*models.items()])
                 for name, parameter in model.named_parameters()

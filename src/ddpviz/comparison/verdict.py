@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from math import isclose
+from math import inf, isclose
 from typing import Any, NamedTuple
 
 import torch
@@ -70,34 +70,39 @@ def difference(ranks: Sequence[Updates], reference: Reference, keeps_buffers: bo
     found = Difference()
     changed: dict[str, float] = {}
     others: dict[str, str] = {}
-    first: tuple[int, float] | None = None  # the first step that differs, and its distance
-    for rank, (ours, theirs) in enumerate(zip(ranks, reference.trial.ranks, strict=False)):
-        has_differed: set[int] = set()  # later steps of these optimizers began from other weights
-        for number, (key, right) in enumerate(theirs.items()):
-            if (update := ours.get(key)) is None or key[0] in has_differed:
-                continue
-            distance = update.gradients.distance_from(right.gradients)
-            found.distance = max(found.distance, distance)
-            if changes := _changes("gradients", update, right, key, reference.noise):
-                has_differed.add(key[0])
-                changed |= {name: max(gap, changed.get(name, 0)) for name, gap in changes.items()}
-                # A small parameter's difference is lost in the norm of the whole.
-                shown = distance if distance > reference.tolerance else max(changes.values())
-                first = max(first or (-number, shown), (-number, shown))
-            for topic, clause in _other_differences(
-                update, right, key, reference.noise, keeps_buffers and not rank
-            ):
-                if topic == "settings" or not has_differed:
-                    others.setdefault(topic, clause)
-        if clause := _other_steps(ours, theirs):
-            others.setdefault("steps", clause)
+    distances = []  # of the gradients that differ
+    pairs = [
+        (key, rank, ours[key], right)
+        for rank, (ours, theirs) in enumerate(zip(ranks, reference.trial.ranks, strict=False))
+        for key, right in theirs.items()
+        if key in ours
+    ]
+    last_step = inf  # later ones began from other weights, so they would only repeat the difference
+    for key, rank, update, right in sorted(pairs, key=lambda pair: pair[0][1]):
+        if key[1] > last_step:
+            break
+        distance = update.gradients.distance_from(right.gradients)
+        found.distance = max(found.distance, distance)
+        if changes := _changes("gradients", update, right, key, reference.noise):
+            changed |= {name: max(gap, changed.get(name, 0)) for name, gap in changes.items()}
+            # A small parameter's difference is lost in the norm of the whole.
+            distances.append(distance if distance > reference.tolerance else max(changes.values()))
+        for topic, clause in _other_differences(
+            update, right, key, reference.noise, keeps_buffers and not rank
+        ):
+            if topic == "settings" or not changed:
+                others.setdefault(topic, clause)
+        if changed or "moves" in others:
+            last_step = key[1]
+    if other_steps := next(filter(None, map(_other_steps, ranks, reference.trial.ranks)), None):
+        others["steps"] = other_steps
     found.lost = _lost(ranks, reference)
     found.changed = sorted(
         (Change(name, gap) for name, gap in changed.items() if name not in found.lost),
         key=lambda each: -each[1],
     )
     found.others = list(others.values())
-    found.distance = first[1] if first else 1.0 if found.lost else found.distance
+    found.distance = max(distances, default=1.0 if found.lost else found.distance)
     return found
 
 

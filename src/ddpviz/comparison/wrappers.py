@@ -20,6 +20,7 @@ from ddpviz.comparison.trial import Updates, sketch_buffers
 from ddpviz.comparison.without_ddp import average_gradients, weigh_by_rank
 from ddpviz.internals import steering
 from ddpviz.internals.buffer_broadcast import broadcast_flag
+from ddpviz.internals.modes import uncompiled
 from ddpviz.internals.patching import patched
 from ddpviz.internals.tensors import tensors_in, unwatched
 from ddpviz.record.user_code import calling_libraries, owner_of
@@ -89,9 +90,8 @@ class Observed:
     wrappers: list[Wrapper] = field(default_factory=list)
     idle_optimizers: list[str] = field(default_factory=list)
     seed: int | None = None  # torch's, at the first call of a wrapper
-    inputs: list[tuple[float, str]] = field(
-        default_factory=list
-    )  # of the first calls: a checksum, and the line
+    # For the first calls: a checksum of the inputs, the line, and how many optimizer steps came before.
+    inputs: list[tuple[float, str, int]] = field(default_factory=list)
     own_gradients: list[float] = field(default_factory=list)  # checksums, taken before any averaging
     autocast: set[str] = field(default_factory=set)  # the types that it was asked for
     uses_16_bits: bool = False
@@ -214,7 +214,7 @@ class Wrappers:
                 observed.seed = torch.initial_seed()
             if len(observed.inputs) < _MOST_CHECKSUMS:
                 line = f" at {os.path.basename(stack[-1].file)}:{stack[-1].line}" if stack else ""
-                observed.inputs.append((_checksum(tensors_in((args, kwargs))), line))
+                observed.inputs.append((_checksum(tensors_in((args, kwargs))), line, len(observed.updates)))
             if len(state.waiting) == 1 and state.noted.rounds:  # before any training they always agree
                 state.noted.last_buffers = sketch_buffers(dict(wrapper.module.named_buffers()))
         return inputs
@@ -282,7 +282,8 @@ def _stack(frames: list[FrameType]) -> tuple[StackFrame, ...]:
 
 
 def _holds(wrapper: Any, value: Any) -> bool:
-    return value is wrapper or _attributes(value).get("_orig_mod") is wrapper  # as torch.compile keeps it
+    is_built = issubclass(type(value), nn.Module) and bool(steering.children(value))
+    return is_built and uncompiled(value) is wrapper
 
 
 def _names_of(frame: FrameType, is_wanted: Callable[[Any], bool]) -> list[str]:
@@ -295,7 +296,7 @@ def _names_of(frame: FrameType, is_wanted: Callable[[Any], bool]) -> list[str]:
 def _attributes(value: Any) -> dict[str, Any]:
     """Without running any code of the value's: a lazy module would import itself."""
     if issubclass(type(value), nn.Module):
-        return vars(value).get("_modules", {})  # type: ignore[no-any-return]
+        return steering.children(value)
     try:
         return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:

@@ -8,10 +8,12 @@ import torch
 from torch.distributed import distributed_c10d
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ddpviz.internals.patching import patched, replaced
 
 BEFORE_FORWARD, AFTER_FORWARD = "_pre_forward", "_post_forward"
+undispatched = _disable_current_modes
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

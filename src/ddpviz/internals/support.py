@@ -36,7 +36,7 @@ ALWAYS = {
         _pop_mode_temporarily _push_mode""",
     "torch.utils.checkpoint": "_checkpoint_hook _recomputation_hook",
     "torch.utils._device": "DeviceContext _device_constructors",
-    "torch.utils._python_dispatch": "TorchDispatchMode",
+    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
 }
 # Importing the compiler takes seconds, so these are checked only when a recorder starts.
 COMPILER = {

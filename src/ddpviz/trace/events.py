@@ -342,8 +342,6 @@ class Unrecorded(Event, tag="blind"):
     ]
 
 
-Blind = Unrecorded
-
 AnyEvent = (
     Wrap
     | Buckets

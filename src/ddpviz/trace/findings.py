@@ -28,9 +28,6 @@ class Fix(Struct, frozen=True):
     cost: str = ""  # what else changes
 
 
-Remedy = Fix
-
-
 class Focus(Struct, frozen=True):
     """Where the pictures should open. `save`, `write` and `end` are indexes of this rank's events."""
 

@@ -71,10 +71,6 @@ class Scene(Struct, omit_defaults=True):
     role: str = ""  # of the tensor that a timeline follows
     shows_cause: bool = False
 
-    @property
-    def bars(self) -> Any:
-        return self.drawing.bars
-
 
 @dataclass
 class Narration:

@@ -17,7 +17,7 @@ from ddpviz.course.exercises import NotYet, exercise
 from ddpviz.course.exercises.steps import Task, judge, run_answer
 from ddpviz.trace.phrases import percent
 
-Step = Callable[..., Any]
+Answer = Callable[..., Any]
 
 
 def weights_of(model: nn.Module) -> Tensor:
@@ -43,7 +43,7 @@ def _attention_loss(net: nn.Module, values: Tensor, is_padding: Tensor) -> Tenso
 
 
 @exercise("repair-masked-weights")
-def fix_masked_weights(attention_step: Step) -> str:
+def fix_masked_weights(attention_step: Answer) -> str:
     judge(attention_step, Task(lambda: nn.Linear(4, 4), _padded_batch, _attention_loss))
     return "Softmax's saved output now reaches backward whole, and the gradient is that of the masked loss."
 
@@ -58,7 +58,7 @@ def _moves(rank: int, build: Callable[[], list[nn.Module]], train: Callable[...,
     return [weights_of(model) - start for model, start in zip(models, before, strict=True)]
 
 
-def _trained(trial: Callable[[int, Step], list[Tensor]], step: Step) -> list[Tensor]:
+def _trained(trial: Callable[[int, Answer], list[Tensor]], step: Answer) -> list[Tensor]:
     if not callable(step):
         raise NotYet("Pass the function itself, without calling it.")
     run = run_answer(trial, step)
@@ -81,7 +81,7 @@ class Critic(nn.Sequential):
     pass
 
 
-def _play(rank: int, gan_step: Step) -> list[Tensor]:
+def _play(rank: int, gan_step: Answer) -> list[Tensor]:
     def players() -> list[nn.Module]:
         return [Generator(2, 4), Critic(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1))]
 
@@ -92,7 +92,7 @@ def _play(rank: int, gan_step: Step) -> list[Tensor]:
     return _moves(rank, players, two_rounds)
 
 
-def _gan_step_in(order: str) -> Step:
+def _gan_step_in(order: str) -> Answer:
     def gan_step(generator: Any, critic: Any, for_generator: SGD, for_critic: SGD, *batch: Tensor) -> None:
         noise, real = batch
         turns = [
@@ -117,7 +117,7 @@ def _moves_in(order: str) -> Tensor:
 
 
 @exercise("repair-step-order")
-def fix_step_order(gan_step: Step) -> str:
+def fix_step_order(gan_step: Answer) -> str:
     moves = _trained(_play, gan_step)
     for name, move in zip(("generator", "critic"), moves, strict=True):
         if not move.any():
@@ -137,7 +137,7 @@ def fix_step_order(gan_step: Step) -> str:
     )
 
 
-def _read(rank: int, read_in_chunks: Step) -> list[Tensor]:
+def _read(rank: int, read_in_chunks: Answer) -> list[Tensor]:
     def train(model: nn.Module, optimizer: SGD) -> None:
         read_in_chunks(model, optimizer, torch.randn(3, 8, 4), torch.zeros(8, 5))
 
@@ -154,7 +154,7 @@ def _truncated(model: nn.Module, optimizer: SGD, chunks: Tensor, state: Tensor) 
 
 
 @exercise("repair-carried-state")
-def fix_carried_state(read_in_chunks: Step) -> str:
+def fix_carried_state(read_in_chunks: Answer) -> str:
     error = distance(_trained(_read, read_in_chunks)[0], _trained(_read, _truncated)[0])
     if error > TOLERANCE:
         raise NotYet(

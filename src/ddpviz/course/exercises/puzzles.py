@@ -27,8 +27,8 @@ from ddpviz.trace.events import Conflict, Forward, Save, Sync
 from ddpviz.trace.messages import parse_inplace_error
 from ddpviz.trace.phrases import percent
 
-Step = Callable[..., Any]
-Goal = Callable[[Step], tuple[str, Run]]
+Answer = Callable[..., Any]
+Goal = Callable[[Answer], tuple[str, Run]]
 
 HANG_SECONDS = 3
 
@@ -38,7 +38,7 @@ def puzzle(name: str, picture: str) -> Callable[[Goal], Goal]:
 
     def register(goal: Goal) -> Goal:
         @exercise(name)
-        def checker(answer: Step) -> Reply:
+        def checker(answer: Answer) -> Reply:
             try:
                 return Reply(True, *goal(answer), picture)
             except NotYet as miss:
@@ -81,7 +81,7 @@ def _overwritten_by_broadcast(run: Run, rank: int) -> list[Conflict]:
 
 
 @puzzle("puzzle-make-it-raise", "timeline")
-def make_it_raise(step: Step) -> tuple[str, Run]:
+def make_it_raise(step: Answer) -> tuple[str, Run]:
     run = attempt(step, _SUM)
     if run.outcome == "ok":
         raise NotYet("It runs. Backward found each saved tensor as the forward left it.", run)
@@ -95,7 +95,7 @@ def make_it_raise(step: Step) -> tuple[str, Run]:
     return f"A broadcast overwrote a saved buffer, which now {numbers.versions}.", run
 
 
-def _exact_with_broadcasts(step: Step, task: Task, forwards: int, wanted: int) -> Run:
+def _exact_with_broadcasts(step: Answer, task: Task, forwards: int, wanted: int) -> Run:
     run = judge_fix(step, task, width=2)
     if len(events_of(run, Forward)) > forwards:
         raise NotYet(f"The gradient is exact, but it should take no more than {forwards} forwards.", run)
@@ -107,18 +107,18 @@ def _exact_with_broadcasts(step: Step, task: Task, forwards: int, wanted: int) -
 
 
 @puzzle("puzzle-one-broadcast", "wrapper")
-def one_broadcast(step: Step) -> tuple[str, Run]:
+def one_broadcast(step: Answer) -> tuple[str, Run]:
     return "One broadcast, and the gradient is exact.", _exact_with_broadcasts(step, _TRIPLE, 3, wanted=1)
 
 
 @puzzle("puzzle-two-broadcasts", "wrapper")
-def two_broadcasts(step: Step) -> tuple[str, Run]:
+def two_broadcasts(step: Answer) -> tuple[str, Run]:
     run = _exact_with_broadcasts(step, _SUM, 2, wanted=2)
     return "Two broadcasts, and neither overwrites anything that a backward still needs.", run
 
 
 @puzzle("puzzle-run-and-be-wrong", "wrapper")
-def run_and_be_wrong(step: Step) -> tuple[str, Run]:
+def run_and_be_wrong(step: Answer) -> tuple[str, Run]:
     run = attempt(step, _PAIR)
     first, second = gradients_of(run)
     forwards = events_of(run, Forward)
@@ -136,7 +136,7 @@ def run_and_be_wrong(step: Step) -> tuple[str, Run]:
 
 
 @puzzle("puzzle-teacher", "wrapper")
-def teacher(step: Step) -> tuple[str, Run]:
+def teacher(step: Answer) -> tuple[str, Run]:
     run = judge_fix(step, _TEACHER, width=2)
     passes_with_gradients = sum(save.tensor.name.endswith("running_mean") for save in events_of(run, Save))
     if passes_with_gradients > 2:
@@ -152,7 +152,7 @@ def _pair_step(net: nn.Module, x: Tensor, y: Tensor) -> None:
 
 
 @puzzle("puzzle-silently-wrong", "timeline")
-def silently_wrong(layer: Step) -> tuple[str, Run]:
+def silently_wrong(layer: Answer) -> tuple[str, Run]:
     if not (isinstance(layer, type) and issubclass(layer, nn.Module)):
         raise NotYet("Pass the class itself, without calling it.")
     task = replace(_PAIR, net=lambda: nn.Sequential(nn.Linear(4, 3), layer()))
@@ -172,12 +172,12 @@ def silently_wrong(layer: Step) -> tuple[str, Run]:
 
 
 @puzzle("puzzle-two-heads", "reducer")
-def two_heads(step: Step) -> tuple[str, Run]:
+def two_heads(step: Answer) -> tuple[str, Run]:
     return "DDP got each gradient that it expected, once, and the result is exact.", judge(step, _HEADS)
 
 
 @puzzle("puzzle-make-it-hang", "collectives")
-def make_it_hang(step: Step) -> tuple[str, Run]:
+def make_it_hang(step: Answer) -> tuple[str, Run]:
     run = attempt(step, _SUM, timeout=HANG_SECONDS)
     if run.outcome == "ok":
         raise NotYet("It runs, because both ranks make the same collective calls in the same order.", run)
@@ -192,7 +192,7 @@ def make_it_hang(step: Step) -> tuple[str, Run]:
 
 
 @puzzle("puzzle-one-device", "batch")
-def one_device(step: Step) -> tuple[str, Run]:
+def one_device(step: Answer) -> tuple[str, Run]:
     run = attempt(step, _PAIR)
     if found := _PAIR.difference(agreed_gradient(run), _PAIR.one_device_gradient()):
         raise NotYet(

@@ -17,7 +17,7 @@ from ddpviz.comparison.verdict import TOLERANCE
 from ddpviz.course.cases.gan import bce
 from ddpviz.course.exercises import NotYet, exercise
 from ddpviz.course.exercises.steps import Task, judge_fix, run_answer
-from ddpviz.trace.events import AllReduce, Blind, Forward
+from ddpviz.trace.events import AllReduce, Forward, Unrecorded
 from ddpviz.trace.messages import parse_inplace_error
 from ddpviz.trace.phrases import percent
 
@@ -129,7 +129,7 @@ def replace_batchnorm(make_norm: Callable[[int], nn.Module]) -> str:
     run = run_answer(_reporters_step, make_norm)
     results: list[Any] = run.results
     normalises, is_like_batch_norm = results[0]
-    if run.findings or _count(run, Blind):
+    if run.findings or _count(run, Unrecorded):
         raise NotYet("It runs, but by keeping autograd from noticing. Use a layer that saves no buffer.")
     if not normalises:
         raise NotYet(

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -34,7 +34,9 @@ def given(args: tuple[Any, ...], kwargs: dict[str, Any], position: int | None, k
 def _wrap_functions(changes: list[tuple[Argument, Change]], module: ModuleType) -> None:
     for argument, change in changes:
         *owners, name = argument.function.partition(":")[2].split(".")
-        owner: Any = reduce(lambda owner, name: getattr(owner, name, None), owners, module)
+        owner: Any = module
+        for part in owners:
+            owner = getattr(owner, part, None)
         if hasattr(owner, name):  # not every release has each one
             stand_in: Any = wrapped(getattr(owner, name), partial(_call, argument, change))
             is_static = isinstance(vars(owner).get(name), staticmethod)

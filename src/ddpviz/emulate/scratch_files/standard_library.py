@@ -94,7 +94,7 @@ class _Calls:
         path = self._path(file)
         if path is None or kwargs.get("opener") or args[5:]:  # an opener calls os.open
             return call(file, mode, *args, **kwargs)
-        locate = self._overlay.for_reading
+        locate: Call = self._overlay.for_reading
         if "x" in mode:
             locate = self._overlay.for_creating
         elif "w" in mode or "a" in mode or "+" in mode:

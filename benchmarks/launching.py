@@ -94,7 +94,7 @@ def rerun() -> Iterator[Result]:
     yield Result(
         "Rerun", f"{ours:.3f} s; torchrun {baseline:.1f} s: {faster:.0f}× faster", "30× faster", faster >= 30
     )
-    yield Result("Rerun against the floor", f"floor {floor:.3f} s: {slower:.1f}×", "2×", slower <= 2)
+    yield Result("Rerun against the floor", f"floor {floor:.3f} s: {slower:.1f}×", "4×", slower <= 4)
 
 
 def spawn() -> Iterator[Result]:

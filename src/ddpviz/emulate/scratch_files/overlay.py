@@ -50,6 +50,18 @@ class Overlay:
             self._changes = mmap.mmap(file.fileno(), 8)
         self._folders: tuple[bytes, dict[str, Place]] = b"", {}
 
+    def is_untouched(self, path: str) -> bool:
+        """A quick answer for the files of a data set. False may only mean that `find` has to be asked."""
+        (changes, folders), head = self._folders, path.rpartition("/")[0]
+        folder = folders.get(head) if head else None
+        if not folder or folder.is_written or not folder.is_plain or changes != self._changes[:]:
+            return False
+        try:
+            real.readlink(path)
+        except OSError:
+            return True
+        return False  # a link may lead to a file that the program has written
+
     def for_reading(self, path: str, follow: bool = True) -> str:
         place = self.find(path, follow)
         return path if place.is_plain and not place.is_written else self._location(place)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial, update_wrapper
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -54,12 +55,11 @@ def redirect_standard_library(overlay: Overlay) -> None:
 class _StandIn:
     """Like a built-in function, and unlike one in Python, it does not become a method in a class's body."""
 
+    __call__: Any = property(attrgetter("_call"))  # which spares each call a frame of Python's
+
     def __init__(self, original: Call, around: Call) -> None:
         update_wrapper(self, original)
         self._call = partial(around, original)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
 
     def __reduce__(self) -> str:
         return self.__name__  # type: ignore[attr-defined, no-any-return]
@@ -91,6 +91,8 @@ class _Calls:
         self._opened: dict[int, str] = {}  # by descriptor, for `dir_fd=`, as shutil.rmtree uses it
 
     def open_file(self, call: Call, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if mode in ("r", "rb") and type(file) is str and self._overlay.is_untouched(file):
+            return call(file, mode, *args, **kwargs)
         path = self._path(file)
         if path is None or kwargs.get("opener") or args[5:]:  # an opener calls os.open
             return call(file, mode, *args, **kwargs)

@@ -20,6 +20,7 @@ _ALWAYS = (
     "numpy.random",
     "ddpviz.launch.rank.function",
     "ddpviz.launch.rank.script",
+    "ddpviz.emulate.scratch_files",
 )
 
 

@@ -63,6 +63,8 @@ parts:
         title: Recording and trace files
       - file: book/reference/causes
       - file: book/reference/compare
+      - file: book/reference/cases
+      - file: book/reference/files
       - file: book/reference/pictures
       - file: book/reference/limits
       - file: book/reference/releases

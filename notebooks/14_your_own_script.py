@@ -193,8 +193,9 @@ explained
 # %% [markdown]
 # ### Step 2: compare the fixes, and save the right gradients
 #
-# `compare` tries fixes on the running program, for a few steps, and measures each. `--save` also stores the
-# gradients that the program would have had if nothing were overwritten. Do this **before** you edit.
+# `compare` tries fixes on the running program, for a few steps, and measures each. The program's checkpoints
+# and logs stay as they were. `--save` also stores how the program would train if nothing were overwritten. Do
+# this **before** you edit.
 #
 # ```text
 # ddpviz compare --emulate-gpus --buffer-sync bump --save before.pt gpu_pairs.py
@@ -213,7 +214,8 @@ table
 #
 # ### Step 3: edit, and prove it
 #
-# `--against` runs the edited program, and compares its gradients with the saved ones.
+# `--against` runs the edited program, and compares its gradients, its updates and its buffers with the saved
+# ones.
 #
 # ```text
 # ddpviz compare --emulate-gpus --buffer-sync bump --against before.pt gpu_pairs.py

@@ -92,7 +92,7 @@ def own_code() -> Iterator[Slide]:
             "ddpviz compare --save before.pt train.py\nddpviz compare --against before.pt train.py",
             language="text",
         ),
-        notes="Both commands really run the program, so it writes its checkpoints and logs as usual. A clean "
+        notes="These commands really run the program, but leave its checkpoints and logs as they were. A clean "
         "report covers only the steps that ran.\n\nOn a cluster, put `with ddpviz.watch():` around the loop. "
         "For PyTorch older than 2.4, paste in what `ddpviz snippet` prints.",
     )

@@ -18,7 +18,7 @@ from ddpviz.comparison.nested_tensors import flat, map_tensors, tensors
 from ddpviz.comparison.sketches import Sketches
 from ddpviz.comparison.training_loop import Data, TrainingLoop, returned_names
 from ddpviz.comparison.trial import Store, Trial, UpdateRecorder, Updates, sketch_buffers
-from ddpviz.comparison.without_ddp import average_gradients, weigh_by_rank
+from ddpviz.comparison.without_ddp import average_gradients, take_rank_0s, weigh_by_rank
 from ddpviz.internals.steering import TorchDispatchMode, undispatched
 from ddpviz.internals.tensors import tensors_in, unwatched
 from ddpviz.record.step_limit import parameters_of
@@ -53,6 +53,7 @@ class LoopTrial:
     follows: Trial | None = None
     store: Store | None = None
     weighs_ranks: bool = False
+    shares_buffers: bool = False  # without DDP: each step begins with rank 0's buffers
     batch: Any = None  # in the place of the loop's own
 
     updates: Updates = field(default_factory=dict, init=False)
@@ -135,6 +136,8 @@ class LoopTrial:
             is_last = self.steps_begun == self.data.steps
             if is_last and self.wrapper is DistributedDataParallel:
                 self._cleanup.enter_context(self.traffic)
+            if self.shares_buffers:
+                take_rank_0s(buffer for net in self.nets for buffer in net.buffers())
             generators = _generators(self.device) if self.steps_begun == 1 else None
             self._began = self._now()
             yield batch if self.batch is None else map_tensors(torch.clone, self.batch)

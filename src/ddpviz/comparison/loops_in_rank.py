@@ -26,7 +26,7 @@ from ddpviz.comparison.rows import Measurements, measure
 from ddpviz.comparison.sketches import distance, without_infinities
 from ddpviz.comparison.training_loop import Data, Impossible, TrainingLoop
 from ddpviz.comparison.trial import Store, TooLarge, Trial, Updates
-from ddpviz.comparison.verdict import Reference, beyond_rounding, noise_between, spread
+from ddpviz.comparison.verdict import Reference, beyond_rounding, difference, noise_between, spread
 from ddpviz.comparison.without_ddp import WEIGHED, Alone, WithHarmlessSync
 from ddpviz.launch.rank import devices
 from ddpviz.launch.rank.connection import post
@@ -79,6 +79,7 @@ class _Fixes:
             Store(os.path.join(folder, f"{dist.get_rank()}-{number}"), data.steps, in_memory=10**9 // 2)
             for number in count()
         )
+        self._is_original_right = False
         # A group of its own still works after a fix has left the default group in disorder.
         self._group: Any = dist.new_group(backend="gloo")
 
@@ -142,11 +143,13 @@ class _Fixes:
                 replace(tried, data=data, wrapper=WithHarmlessSync, follows=trial, store=None).run()
             )
 
-        found = measure(trial.ranks, self._reference, fix not in _CHANGE_BUFFERS, own_reference)
+        reference, keeps_buffers = self._reference_for(trial), fix not in _CHANGE_BUFFERS
+        found = measure(trial.ranks, reference, keeps_buffers, own_reference)
         outputs = tried.evaluate(self._inputs)
         if fix == "original" and found.is_right:
             # It is the yardstick itself, even where DDP's broadcast changes what its forwards compute.
             self._reference, self._outputs = replace(self._reference, trial=trial), outputs
+            self._is_original_right = True
             found = replace(found, distance=0.0, lost=[], changed=[], differences=[])
         elif tried.store:
             tried.store.clear()
@@ -168,6 +171,18 @@ class _Fixes:
             bytes=tried.traffic.bytes,
             step_seconds=max(seconds),
         )
+
+    def _reference_for(self, trial: Trial) -> Reference:
+        """A faulty original does not settle whether the buffers are broadcast between its steps. Either is exact."""
+        first_steps = [{key: update for key, update in rank.items() if key[1] == 0} for rank in trial.ranks]
+        if (
+            self._is_original_right
+            or difference(first_steps, self._reference).changed
+            or not difference(trial.ranks, self._reference).changed
+        ):
+            return self._reference
+        shared = self._joined(replace(self._alone, shares_buffers=True, follows=trial).run())
+        return replace(self._reference, trial=shared)
 
     def _error_of(self, tried: LoopTrial) -> str | None:
         """Only ranks that all stopped alike have no collective left half done. Any other failure ends the run."""

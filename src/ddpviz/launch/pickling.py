@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -44,6 +45,8 @@ class _WorkPickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle 3.1.3 drops the file name, and with it the source
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:  # as torch.backends.cudnn is
+            return import_module, (value.__name__,)
         if isinstance(value, type | FunctionType | ModuleType):
             name = value.__name__ if isinstance(value, ModuleType) else value.__module__
             if name not in self._seen:

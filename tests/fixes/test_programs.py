@@ -264,7 +264,7 @@ def test_a_fault_that_no_such_fix_addresses_can_still_have_its_edit_proved(tmp_p
                 "import torch\n",
                 "import os, torch\n",
             ],
-            "forward 2 at train é.py:26 got other inputs",
+            "forward 2 at train é.py:25 got other inputs",
         ),
         (["DDP(", "("], "wrapped no model in DDP"),
         (["critic.zero_grad()", "critc.zero_grad()"], "NameError"),

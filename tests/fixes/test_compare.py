@@ -93,7 +93,15 @@ def test_an_original_that_needs_no_fix_is_said_so_first():
     [
         ("resnet", {"concatenate": "exact"}),  # both inputs are equal
         ("triplet3d", {"no-sync": "exact", "one-call": "exact", "backward-each": "not-applicable"}),
-        ("early-exit", {"backward-each": "fails", "one-call": "exact", "concatenate": "changes-training"}),
+        (
+            "early-exit",
+            {
+                "backward-each": "fails",
+                "one-call": "exact",
+                "concatenate": "changes-training",
+                "sync-batchnorm": "changes-training",
+            },
+        ),
         (
             "cyclegan",
             {"no-sync": "exact", "one-call": "exact", "concatenate": "fails", "bypass-wrapper": "wrong"},
@@ -101,7 +109,9 @@ def test_an_original_that_needs_no_fix_is_said_so_first():
     ],
 )
 def test_the_other_cases(name, expected):
-    assert verdicts(ddpviz.compare(ddpviz.case(name), "bump", fixes=expected)) == expected
+    table = ddpviz.compare(ddpviz.case(name), "bump", fixes=expected)
+    assert verdicts(table) == expected
+    assert all(row.one_device_distance < 1e-9 for row in table if row.fix == "sync-batchnorm")
 
 
 def test_cancelling_stops_it_midway():

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
@@ -54,6 +55,7 @@ class LoopTrial:
     store: Store | None = None
     weighs_ranks: bool = False
     shares_buffers: bool = False  # without DDP: each step begins with rank 0's buffers
+    first_step_only: bool = False
     batch: Any = None  # in the place of the loop's own
 
     updates: Updates = field(default_factory=dict, init=False)
@@ -131,7 +133,9 @@ class LoopTrial:
     def _batches(self) -> Iterator[Any]:
         for net in self.nets:
             self._cleanup.enter_context(net.register_forward_pre_hook(self._before_forward, with_kwargs=True))
-        for batch in self.loop.seeded_batches(self.data, self.device):
+        for batch in islice(
+            self.loop.seeded_batches(self.data, self.device), 1 if self.first_step_only else None
+        ):
             self.steps_begun += 1
             is_last = self.steps_begun == self.data.steps
             if is_last and self.wrapper is DistributedDataParallel:

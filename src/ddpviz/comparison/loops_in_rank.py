@@ -137,11 +137,9 @@ class _Fixes:
         trial = self._joined(tried)
 
         def own_reference() -> Trial:
-            steps = 1 if spread(trial.ranks) else tried.data.steps  # ranks that have diverged follow nothing
-            data = replace(tried.data, steps=steps)
-            return self._joined(
-                replace(tried, data=data, wrapper=WithHarmlessSync, follows=trial, store=None).run()
-            )
+            own = replace(tried, wrapper=WithHarmlessSync, follows=trial, store=None)
+            own.first_step_only = bool(spread(trial.ranks))  # ranks that have diverged cannot be followed
+            return self._joined(own.run())
 
         reference, keeps_buffers = self._reference_for(trial), fix not in _CHANGE_BUFFERS
         found = measure(trial.ranks, reference, keeps_buffers, own_reference)
@@ -205,7 +203,7 @@ class _Fixes:
 
     def _on_one_device(self, draws_random_numbers: bool) -> tuple[Updates | None, str]:
         """The original loop's first step on the examples of all ranks, and how it was found."""
-        plain = replace(self._alone, data=replace(self._alone.data, steps=1))
+        plain = replace(self._alone, first_step_only=True)
 
         def first_step(**changes: Any) -> Updates | None:
             found = None

@@ -69,6 +69,22 @@ def test_fixes_are_compared():
     assert [row.verdict for row in table] == ["fails", "exact", "wrong"]
 
 
+def test_a_program_is_compared_and_its_files_are_left_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saves = (
+        "    torch.save(model.state_dict(), f'{rank}.pt')\n    assert torch.load(f'{rank}.pt')\n    first ="
+    )
+    Path("train.py").write_text(SPAWNING.replace("    first =", saves))
+    Path("0.pt").write_text("kept")
+    table = ddpviz.compare("train.py", buffer_sync="bump", fixes=["sync-off"], save="before.pt", timeout=200)
+    assert table.recommended == "sync-off"
+    assert sorted(os.listdir()) == ["0.pt", "before.pt", "train.py"] and Path("0.pt").read_text() == "kept"
+    assert (
+        ddpviz.compare("train.py", against="before.pt", buffer_sync="preserve", timeout=200).verdict
+        == "exact"
+    )
+
+
 def test_a_rank_that_waits_for_one_that_has_finished_hangs():
     run = ddpviz.run(lambda rank: rank or dist.barrier(), timeout=10, device="cpu")
     assert (run.outcome, [each.cause for each in run.findings]) == ("hang", ["collective-mismatch"])

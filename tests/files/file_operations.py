@@ -101,6 +101,8 @@ KINDS = {
 }
 if HAS_LINKS:
     KINDS["symlink"] = lambda path, other: os.symlink(os.path.basename(other), path)
+else:  # Windows has rules of its own for a folder that replaces something
+    KINDS["replace"] = lambda path, other: os.path.isdir(path) or os.replace(path, other)
 
 
 def operate(seed):

@@ -2,13 +2,16 @@
 
 import json
 import os
+import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 
 import ddpviz
+from ddpviz.api.program import describe_program
 from ddpviz.cli import main
+from ddpviz.comparison.programs import compare_fixes
 
 # Each word among its arguments switches one part on.
 PROGRAM = """\
@@ -107,8 +110,8 @@ def test_in_16_bits_a_reordered_sum_is_exact_and_a_detached_small_term_is_not(pr
     proof = compared("two", precision, "each", against="before.pt")
     assert proof.verdict == "exact" and "in float32" in repr(proof)
     assert compared("two", precision, "flag", "detach", against="before.pt").verdict == "changes-training"
-    if precision == "bf16":
-        assert "autocast is off, and was bfloat16" in compared("two", "flag", against="before.pt").headline
+    headline = compared("two", "flag", against="before.pt").headline
+    assert "it has torch.float32 parameters, and had" in headline and "torch.bfloat16" in headline
 
 
 def test_local_sgd_is_not_wrong_and_ranks_that_never_average_are():
@@ -117,6 +120,31 @@ def test_local_sgd_is_not_wrong_and_ranks_that_never_average_are():
         not table.needs_fix and table["sync-off"].verdict == "exact" and not table["sync-off"].weights_agree
     )
     assert main(["compare", "--fix", "sync-off", "--save", "before.pt", "train.py", "local", "never"]) == 1
+
+
+def test_a_first_run_that_fills_a_cache_is_not_taken_for_a_fault(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    fills = """
+import os
+if not os.path.exists(cached := f"hf/datasets/{dist.get_rank()}"):
+    os.makedirs(cached)
+    torch.randn(3)
+"""
+    Path("train.py").write_text(PROGRAM.replace("for step in", f"{fills}for step in"))
+    assert not compared().needs_fix
+
+
+def test_data_that_a_spawning_script_draws_is_the_same_in_every_run():
+    body = textwrap.indent(
+        PROGRAM.replace('"gloo"', '"gloo", "tcp://127.0.0.1:1", rank=rank, world_size=2'), "    "
+    )
+    Path("train.py").write_text(
+        f"import torch\nSHIFT = torch.randn(8)\ndef work(rank):\n{body.replace('(model(x) -', '(model(x * SHIFT) -')}"
+        "torch.multiprocessing.start_processes(work, nprocs=2, start_method='fork')"
+    )
+    runs = []
+    assert not compare_fixes(describe_program("train.py"), None, None, print, runs.append, None).needs_fix
+    assert len(runs) == 2
 
 
 def test_a_verdict_says_how_far_it_reaches():

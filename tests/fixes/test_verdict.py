@@ -11,7 +11,7 @@ from ddpviz.comparison.trial import Store, TooLarge, Trial, UpdateRecorder
 from ddpviz.comparison.verdict import Reference, difference, gradient_difference, noise_between
 
 
-def trained(follows=None, store=None, head_weight=1e-9, one_by_one=False, momentum=0.1, rate=1e-3):
+def trained(follows=None, store=None, head_weight=1e-9, one_by_one=False, momentum=0.1, rate=1e-3, nudge=0):
     torch.manual_seed(0)
     # Neither the first bias nor anything of the first BatchNorm but its weight gets a gradient, but for rounding.
     body = nn.Sequential(
@@ -29,6 +29,7 @@ def trained(follows=None, store=None, head_weight=1e-9, one_by_one=False, moment
             for term in terms if one_by_one else [sum(terms)]:
                 term.backward(retain_graph=True)
             optimizer.step()
+            body[2].bias.data += nudge  # which the BatchNorm after it takes out again
     return [recorder.updates]
 
 
@@ -55,6 +56,7 @@ def test_a_tiny_head_is_not_hidden_by_the_body(reference):
     ("edit", "words"),
     [
         ({"rate": 0}, "Adam's lr is 0 in step 1, and was 0.001"),
+        ({"nudge": 0.5}, "step 2 begins with other values in body.2.bias"),
         ({"momentum": 0}, "rank 0's body.3.running_mean and body.3.running_var differ"),
     ],
 )

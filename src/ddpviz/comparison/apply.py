@@ -35,7 +35,10 @@ _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloa
 def switched_on(switches: Switches, follows: Trial | None, store: Store | None) -> Iterator[Observed]:
     observed = Observed()
     # Ranks that seed nothing must still draw different numbers, and the rank may not be known yet.
-    process = [os.environ.get("RANK"), os.environ.get("LOCAL_RANK"), multiprocessing.current_process().name]
+    process = (
+        [os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK")],
+        multiprocessing.current_process().name,
+    )
     first_seed = zlib.crc32(repr(process).encode())
     seed(first_seed)
     optimizers: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
@@ -59,7 +62,7 @@ def switched_on(switches: Switches, follows: Trial | None, store: Store | None) 
         **kwargs: Any,
     ) -> None:
         if enabled and dtype != torch.float32:
-            observed.autocast.add(str(dtype or torch.get_autocast_dtype(device_type)).removeprefix("torch."))
+            observed.precision.add(f"autocast to {dtype or torch.get_autocast_dtype(device_type)}")
         make(context, device_type, dtype, enabled and not switches.widens, *args, **kwargs)
 
     @never_compiled

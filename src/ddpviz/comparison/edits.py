@@ -1,6 +1,7 @@
 """`compare --against`: the verdict on an edited program."""
 
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ddpviz.api.explain import Series
@@ -90,38 +91,37 @@ def _prove(
     if row.runs and row.verdict != "exact" and (row.lost or row.changed):
         runner.repeat(measured, follows)
     notes = {
-        _FORMAT_1: baseline.autocast is None,
+        _FORMAT_1: baseline.precision is None,
         _IN_FLOAT32: measured is not edited,
         WEIGHED: baseline.weighs_ranks,
         BUFFERS_MATTER: is_without_broadcast,
         ON_PURPOSE: row.diverges_on_purpose,
     }
+    found = [note for note, holds in notes.items() if holds]
     if row.runs:
-        first = edited.observed[0]
-        if baseline.autocast is not None and sorted(first.autocast) != baseline.autocast:
-            now, before = (listed(sorted(kinds)) or "off" for kinds in (first.autocast, baseline.autocast))
-            row = replace(row, differences=[*row.differences, f"autocast is {now}, and was {before}"])
-        buffers, moved = (
-            sum(each.buffers for each in first.wrappers),
-            began_elsewhere(measured.ranks, follows),
-        )
-        notes |= {
-            f"The models had {baseline.buffers} buffers and now have {buffers}, so eval may differ.": buffers
-            != baseline.buffers,
-            f"The edited program starts from other weights, such as {moved}. That alone changes every gradient.": bool(
-                moved
-            ),
-            f"The file was saved on torch {baseline.torch_version}, which may draw other random numbers.": bool(
-                row.changed
-            )
-            and trace.torch_version != baseline.torch_version,
-        }
-    return row, edited, baseline.reference, [note for note, holds in notes.items() if holds]
+        precision = sorted(edited.observed[0].precision)
+        if baseline.precision not in (None, precision):
+            clause = f"it has {listed(precision)}, and had {listed(baseline.precision or [])}"
+            row = replace(row, differences=[*row.differences, clause])
+        found += _what_else_differs(measured, baseline, bool(row.changed))
+    return row, edited, baseline.reference, found
+
+
+def _what_else_differs(trial: ProgramTrial, baseline: Baseline, has_other_gradients: bool) -> Iterator[str]:
+    buffers = sum(wrapper.buffers for wrapper in trial.observed[0].wrappers)
+    if buffers != baseline.buffers:
+        yield f"The models had {baseline.buffers} buffers and now have {buffers}, so eval may differ."
+    if not has_other_gradients:
+        return
+    if name := began_elsewhere(trial.ranks, baseline.reference.trial):
+        yield f"The edited program starts from other weights, such as {name}. That alone changes every gradient."
+    if trial.run.trace.torch_version != baseline.torch_version:
+        yield f"The file was saved on torch {baseline.torch_version}, which may draw other random numbers."
 
 
 def _over_the_same_steps(baseline: Baseline, trial: ProgramTrial, steps: int) -> Baseline:
     """The user may ask for fewer steps than were saved. Under join(), format 1 holds only the first."""
-    if baseline.autocast is None and max(baseline.reference.steps) == 1:
+    if baseline.precision is None and max(baseline.reference.steps) == 1:
         for each in trial.observed:
             each.updates = {key: update for key, update in each.updates.items() if key[1] == 0}
     if steps == baseline.max_steps:

@@ -94,6 +94,9 @@ def _table(
     reference = reference_of(protected)
     if is_saving or not is_healthy or difference(original.ranks, reference, True):
         reference = reference_of(protected, runner)
+    if original.ran and not original.has_fault and difference(original.ranks, reference, True):
+        # A first run may differ for no fault of DDP's, as when it fills a cache and draws numbers to do so.
+        original = runner.start(f"{_AS_IT_IS}, again", original.switches, reference.trial)
     found = {"original": _row(original, reference, lambda: reference.trial)}
     is_exact = found["original"].verdict == "exact"
     causes = {finding.cause for finding in found["original"].findings}
@@ -114,7 +117,7 @@ def _table(
         WEIGHED: baseline.weighs_ranks,
         BUFFERS_MATTER: buffers_matter,
         ON_PURPOSE: protected.diverges_on_purpose,
-        _UNPROTECTED: protected is original,
+        _UNPROTECTED: not protected.switches.protects_saves,
     }
     table = ProgramTable(
         title,
@@ -128,7 +131,8 @@ def _table(
         recommendation=recommend(found, protected.observed[0], buffers_matter),
     )
     if is_saving and (wide := in_float32(protected, runner)) is not protected:
-        baseline = baseline_of(wide, reference_of(wide, runner), runner, is_broadcast_at_fault)
+        in_wide = baseline_of(wide, reference_of(wide, runner), runner, is_broadcast_at_fault)
+        baseline = replace(in_wide, precision=baseline.precision)
     if is_saving:
         baseline.without_broadcast()  # now, so that no run comes after the last look at the user's files
     return table, baseline

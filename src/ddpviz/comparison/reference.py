@@ -31,7 +31,7 @@ class Baseline:
     buffer_sync: BufferSync
     torch_version: str
     widens: bool = False
-    autocast: list[str] | None = None  # None in a file of format 1
+    precision: list[str] | None = None  # None in a file of format 1
     idle_optimizers: list[str] = field(default_factory=list)
 
 
@@ -119,7 +119,7 @@ def baseline_of(
         trace.buffer_sync,
         trace.torch_version,
         protected.switches.widens,
-        sorted(first.autocast),
+        sorted(first.precision),
         first.idle_optimizers,
     )
 

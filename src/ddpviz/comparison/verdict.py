@@ -15,7 +15,7 @@ from ddpviz.trace.phrases import counted, listed, relative_distance
 
 TOLERANCE = floor(torch.finfo(torch.float64).eps)
 NOISE_MULTIPLE = 10
-_QUANTITIES = ("gradients", "moves", "buffers")
+_QUANTITIES = ("gradients", "weights", "moves", "buffers")
 
 # By quantity, optimizer and name: how much a repeat of the trial differed, against the norm of the whole step.
 Noise = dict[tuple[str, int, str], float]
@@ -236,6 +236,8 @@ def _other_differences(
                     "settings",
                     f"{right.kind}'s {name} is {_shown(ours[name])} {step}, and was {_shown(theirs[name])}",
                 )
+    if changes := _changes("weights", update, right, key, noise):  # as after a write between two steps
+        yield "moves", f"step {key[1] + 1} begins with other values in {listed(changes, 2)}"
     if changes := _changes("moves", update, right, key, noise):
         name = max(changes, key=changes.__getitem__)
         yield "moves", f"the update of {name} is {relative_distance(changes[name])} away {step}"

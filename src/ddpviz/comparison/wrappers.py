@@ -93,7 +93,7 @@ class Observed:
     # For the first calls: a checksum of the inputs, the line, and how many optimizer steps came before.
     inputs: list[tuple[float, str, int]] = field(default_factory=list)
     own_gradients: list[float] = field(default_factory=list)  # checksums, taken before any averaging
-    autocast: set[str] = field(default_factory=set)  # the types that it was asked for
+    precision: set[str] = field(default_factory=set)  # the types of the parameters and of autocast, in words
     uses_16_bits: bool = False
     too_large: str | None = None
     own_fault: str | None = None  # the traceback, if a line of ddpviz raised
@@ -178,6 +178,7 @@ class Wrappers:
         construct(wrapper, _LAYER_FIXES[fix](module) if fix in _LAYER_FIXES else module, *args, **flags)
         state = self.states[wrapper] = _State(place, noted)
         self._observed.wrappers.append(noted)
+        self._observed.precision |= {f"{each.dtype} parameters" for each in module.parameters()}
         with unwatched():
             if self._switches.weighs_ranks:
                 weigh_by_rank(module)

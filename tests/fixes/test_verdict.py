@@ -56,7 +56,7 @@ def test_a_tiny_head_is_not_hidden_by_the_body(reference):
     ("edit", "words"),
     [
         ({"rate": 0}, "Adam's lr is 0 in step 1, and was 0.001"),
-        ({"nudge": 0.5}, "step 2 begins with other values in body.2.bias"),
+        ({"nudge": 0.002}, "step 2 begins with other values in body.2.bias"),
         ({"momentum": 0}, "rank 0's body.3.running_mean and body.3.running_var differ"),
     ],
 )

@@ -169,7 +169,7 @@ def test_both_run_live_in_jupyterlab(page, lab):
 
 def test_progress_shows_in_a_cell_and_a_reopened_explorer_keeps_its_table(page, lab):
     cells = [OWN_CASE, "ddpviz.compare(case, fixes=['no-sync'])", "ddpviz.explorer(case, device='cpu')"]
-    name = lab.write("reopened.ipynb", *cells)
+    name = lab.write("explorer.ipynb", *cells)
     notebook = lab.open(page, name)
     (lab.folder / "slow").touch()
     try:

@@ -141,7 +141,9 @@ class Lab:
 
         notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
-        nbformat.write(notebook, self.folder / name)
+        # Tests share the folder. Jupytext would not open a notebook that is newer than an earlier one's .py.
+        with (self.folder / name).open("x", encoding="utf-8") as file:
+            nbformat.write(notebook, file)
         return name
 
     def open(self, page, name):

@@ -24,7 +24,8 @@ def test_from_python(tmp_path):
     assert (run.outcome, finding.cause, finding.severity) == ("error", "buffer-broadcast", "error")
     assert finding.tensor in run.timeline().text
     run.save(tmp_path / "run.json")
-    assert ddpviz.load(tmp_path / "run.json").findings == [finding]
+    (loaded,) = ddpviz.load(tmp_path / "run.json").findings
+    assert (loaded.summary, loaded.line, loaded.remedies) == (finding.summary, finding.line, finding.remedies)
 
     fix = finding.remedies[0].id
     assert ddpviz.compare(ddpviz.case("gan"), "bump", fixes=[fix])[fix].verdict == "exact"

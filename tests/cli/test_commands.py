@@ -107,6 +107,7 @@ def test_on_an_old_torch_explain_points_to_the_snippet_which_needs_no_torch(tmp_
     )
 
 
+@pytest.mark.slow
 def test_a_torch_that_cannot_start_gloo_is_named_with_its_cure(monkeypatch):
     # Asked for a transport that its build lacks, any torch fails as the Windows builds of 2.8 to 2.10 do.
     monkeypatch.setenv("GLOO_DEVICE_TRANSPORT", "absent")

@@ -33,9 +33,7 @@ def require(*packages):
 
 def find_chromium(playwright):
     """$DDPVIZ_CHROMIUM, else one on PATH, else the one that `playwright install chromium` fetches."""
-    # The headless shell is Chromium without the browser's own interface, and needs about half the time.
-    on_path = ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"]
-    usual = [*on_path, playwright.chromium.executable_path]
+    usual = ["chromium", "chromium-browser", "google-chrome", playwright.chromium.executable_path]
     chosen = os.environ.get("DDPVIZ_CHROMIUM")
     found = next(filter(None, map(shutil.which, [chosen] if chosen else usual)), None)
     return found or unavailable("no Chromium: put it on PATH, or set DDPVIZ_CHROMIUM to it")

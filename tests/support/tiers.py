@@ -4,16 +4,11 @@ NAMED = {
     # Each starts several new Pythons, and each of those imports torch.
     "test_a_command_is_explained",
     "test_a_cuda_only_command_that_spawns_its_own_ranks",
-    "test_a_hang_in_spawned_workers_is_explained_from_the_saved_traces",
     "test_a_host_name_that_does_not_resolve",
-    "test_a_torch_that_cannot_start_gloo_is_named_with_its_cure",
     "test_eight_kernels_at_once_and_one_of_them_killed",
-    "test_it_names_the_buffer_and_the_call",
     "test_the_spawn_path_starts_ranks_ahead_and_survives_the_same_faults",
     # torchrun
     "test_a_shell_script_with_torchrun_a_sitecustomize_and_ctrl_c",
-    "test_an_abort_under_torchrun_is_explained_from_the_saved_traces",
-    "test_under_torchrun_the_explanation_follows_torchs_own_error",
     # Frameworks
     "test_a_bert_can_be_concatenated",
     "test_the_edit_is_in_the_framework_that_makes_the_wrapper",

@@ -28,6 +28,7 @@ AS_UP_TO_2_11 = (
 
 
 @pytest.mark.parametrize("python", ["this", "old"])
+@pytest.mark.slow
 def test_it_names_the_buffer_and_the_call(python, tmp_path):
     executable = sys.executable if python == "this" else os.environ.get("DDPVIZ_OLD_PYTHON")
     if not executable:

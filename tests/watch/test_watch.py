@@ -27,6 +27,7 @@ def torchrun(*args):
     return launch([sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", JOB, *args])
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_explanation_follows_torchs_own_error(tmp_path):
     job = torchrun("early-step", tmp_path / "traces")
     assert job.returncode != 0
@@ -36,12 +37,14 @@ def test_under_torchrun_the_explanation_follows_torchs_own_error(tmp_path):
     assert (run.outcome, run.findings[0].cause, len(run.trace.ranks)) == ("error", "optimizer-step", 2)
 
 
+@pytest.mark.slow
 def test_an_abort_under_torchrun_is_explained_from_the_saved_traces(tmp_path):
     assert torchrun("resize", tmp_path).returncode != 0
     (finding,) = ddpviz.load(tmp_path).findings
     assert (finding.cause, finding.tensor) == ("collective-mismatch", "1.num_batches_tracked")
 
 
+@pytest.mark.slow
 def test_a_hang_in_spawned_workers_is_explained_from_the_saved_traces(tmp_path):
     job = launch([sys.executable, JOB, "validation", tmp_path / "traces", "spawn"])
     assert "To see where the others were" in job.stderr

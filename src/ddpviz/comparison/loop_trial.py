@@ -20,28 +20,23 @@ from ddpviz.comparison.sketches import Sketches
 from ddpviz.comparison.training_loop import Data, TrainingLoop, returned_names
 from ddpviz.comparison.trial import Store, Trial, UpdateRecorder, Updates, sketch_buffers
 from ddpviz.comparison.without_ddp import average_gradients, take_rank_0s, weigh_by_rank
-from ddpviz.internals.steering import TorchDispatchMode, undispatched
+from ddpviz.internals.steering import on_each_collective
 from ddpviz.internals.tensors import tensors_in, unwatched
 from ddpviz.record.step_limit import parameters_of
 
 
-class Traffic(TorchDispatchMode):
-    """Counts what a rank sends. DDP's own collectives are made in C++, and only the dispatcher sees them all.
+@dataclass
+class Traffic:
+    """What a rank sends."""
 
-    Under it, a foreach optimizer bumps no version counter. So it is for a run's last step only.
-    """
+    collectives: int = 0
+    bytes: int = 0
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.collectives = self.bytes = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "c10d":
-            # Where a collective has outputs of its own, they come before its inputs.
-            sent = [tensors for arg in args if (tensors := list(tensors_in(arg)))]
-            self.collectives += 1
-            self.bytes += sum(tensor.numel() * tensor.element_size() for tensor in sent[-1]) if sent else 0
-        return func(*args, **(kwargs or {}))
+    def count(self, args: tuple[Any, ...]) -> None:
+        # Where a collective has outputs of its own, they come before its inputs.
+        sent = [tensors for arg in args if (tensors := list(tensors_in(arg)))]
+        self.collectives += 1
+        self.bytes += sum(tensor.numel() * tensor.element_size() for tensor in sent[-1]) if sent else 0
 
 
 @dataclass
@@ -127,7 +122,7 @@ class LoopTrial:
 
     @contextmanager
     def _unseen(self) -> Iterator[None]:
-        with self._paused(), unwatched(), undispatched():
+        with self._paused(), unwatched():
             yield
 
     def _batches(self) -> Iterator[Any]:
@@ -139,7 +134,7 @@ class LoopTrial:
             self.steps_begun += 1
             is_last = self.steps_begun == self.data.steps
             if is_last and self.wrapper is DistributedDataParallel:
-                self._cleanup.enter_context(self.traffic)
+                self._cleanup.enter_context(on_each_collective(self.traffic.count))
             if self.shares_buffers:
                 take_rank_0s(buffer for net in self.nets for buffer in net.buffers())
             generators = _generators(self.device) if self.steps_begun == 1 else None

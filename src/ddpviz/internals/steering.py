@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ddpviz.internals.patching import patched, replaced
 
 BEFORE_FORWARD, AFTER_FORWARD = "_pre_forward", "_post_forward"
-undispatched = _disable_current_modes
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,6 +45,30 @@ def on_joining_a_group(callback: Callable[[int], None]) -> Iterator[None]:
 
     with patched(distributed_c10d, "_update_default_pg", update):
         yield
+
+
+@contextmanager
+def on_each_collective(callback: Callable[[tuple[Any, ...]], None]) -> Iterator[None]:
+    """`callback(args)` runs before each. DDP's own are made in C++, and only the dispatcher sees them all.
+
+    A dispatch mode would send every other operation through Python too.
+    """
+    key = torch._C.DispatchKey.BackendSelect  # every call passes it, and no collective has a kernel there
+
+    def kernel(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        callback(args)
+        return op.redispatch(keys.remove(key), *args, **kwargs)
+
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for op in _collectives():
+            library.impl(op, partial(kernel, op), key.name, with_keyset=True)
+        yield
+
+
+@cache
+def _collectives() -> list[Any]:
+    names = [name.partition("::") for name in torch._C._dispatch_get_all_op_names()]
+    return [getattr(torch.ops.c10d, name).default for space, _, name in names if space == "c10d"]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ ALWAYS = {
     "torch:UntypedStorage": "_cdata",
     "torch._C": """DisableTorchFunction _DisableAutocast _TorchDispatchModeKey _are_functorch_transforms_active
         _current_autograd_node _dispatch_has_kernel_for_dispatch_key _get_dispatch_mode _is_tracing
-        _len_torch_dispatch_stack TensorBase""",
+        _dispatch_get_all_op_names _len_torch_dispatch_stack DispatchKey TensorBase""",
     "torch._C:_autograd": """_saved_tensors_hooks_disable _saved_tensors_hooks_enable
         _saved_tensors_hooks_is_enabled _unsafe_set_version_counter""",
     "torch._C:_functions.MulBackward0": "_raw_saved_self _saved_self _sequence_nr",
@@ -27,6 +27,7 @@ ALWAYS = {
     "torch.distributed:Reducer": "_get_zeros_like_grad_buckets prepare_for_backward",
     "torch.distributed.algorithms.join:Join": "_enable _joinables _process_group",
     "torch.distributed.distributed_c10d": "_get_default_store _update_default_pg _world",
+    "torch.library": "_scoped_library",
     "torch.nn:Module": "_buffers _modules _parameters",
     "torch.nn.modules.batchnorm": "_NormBase",
     "torch.nn.parallel:DistributedDataParallel": """_assign_modules_buffers _comm_hooks _join_config
@@ -36,7 +37,6 @@ ALWAYS = {
         _pop_mode_temporarily _push_mode""",
     "torch.utils.checkpoint": "_checkpoint_hook _recomputation_hook",
     "torch.utils._device": "DeviceContext _device_constructors",
-    "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
 }
 # Importing the compiler takes seconds, so these are checked only when a recorder starts.
 COMPILER = {

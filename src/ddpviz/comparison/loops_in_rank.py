@@ -34,8 +34,9 @@ from ddpviz.launch.rank.connection import post
 # How long a rank that has raised waits to hear that the others did too. If they do not, the fix has failed
 # all the same, and the next one gets new ranks.
 PATIENCE = timedelta(seconds=2)
-# These run BatchNorm less often, or on other examples, so they are not meant to keep its running statistics.
-_CHANGE_BUFFERS = (*OF_BATCH_NORM, "concatenate", "one-call", "repair")
+# These run BatchNorm less often, in another order, or on other examples, so they are not meant to keep its
+# running statistics.
+_CHANGE_BUFFERS = (*OF_BATCH_NORM, "backward-each", "concatenate", "one-call", "repair")
 _BY_STATISTICS = (
     "{}, so one device is imitated: each BatchNorm uses the examples of all ranks, "
     "and the ranks' losses are averaged."
@@ -243,7 +244,7 @@ class _Fixes:
         parts = [data.ljust(longest), *(bytearray(longest) for _ in sizes)]
         own, *others = (torch.frombuffer(part, dtype=torch.uint8) for part in parts)
         dist.all_gather(others, own, self._group)
-        return [pickle.loads(part) for part in parts[1:]]
+        return [value if at == dist.get_rank() else pickle.loads(part) for at, part in enumerate(parts[1:])]
 
 
 def _first_distance(ranks: Sequence[Updates], reference: Updates | None) -> float | None:

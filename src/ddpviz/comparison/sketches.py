@@ -12,6 +12,7 @@ from math import inf, isnan
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 # Primes, so that no dimension of a tensor lines up with the row.
 GRADIENT_WIDTH, WEIGHT_WIDTH = 1021, 127
@@ -29,10 +30,9 @@ class Sketches:
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor | Shape], width: int) -> "Sketches":
         """A shape stands for zeros, as for a parameter that has no gradient."""
-        rows = torch.zeros(len(tensors), width, dtype=torch.float64, device="cpu")
-        for row, tensor in zip(rows, tensors.values(), strict=True):
-            if isinstance(tensor, Tensor):
-                _fill(row, tensor)
+        zeros = torch.zeros(width, dtype=torch.float64, device="cpu")
+        folded = [_folded(each, width) if isinstance(each, Tensor) else zeros for each in tensors.values()]
+        rows = pad_sequence([*folded, zeros], batch_first=True)[:-1]  # the last one sets the width
         shapes = [tuple(each.shape) if isinstance(each, Tensor) else each for each in tensors.values()]
         return cls(list(tensors), shapes, rows)
 
@@ -92,20 +92,19 @@ def without_infinities(tensors: Sequence[Tensor]) -> list[Tensor]:
     ]
 
 
-def _fill(row: Tensor, tensor: Tensor) -> None:
+def _folded(tensor: Tensor, width: int) -> Tensor:
+    """At most `width` numbers."""
     values = tensor.detach().to_dense()
-    values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(-1)
-    width = len(row)
-    if len(values) <= width:
-        row[: len(values)] = values
-        return
+    values = (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).flatten()
+    if values.numel() <= width:
+        return values.to("cpu", torch.float64)
     signs, total = _signs(values.device), values.new_zeros(width, dtype=torch.float64)
     for number, block in enumerate(values.split(_BLOCK // width * width)):
-        start, whole = number * 7919 % _BLOCK, len(block) // width * width
-        signed = block * signs[start : start + len(block)]
+        start, size = number * 7919 % _BLOCK, block.numel()
+        signed, whole = block * signs[start : start + size], size // width * width
         total += signed[:whole].view(-1, width).sum(0)
-        total[: len(block) - whole] += signed[whole:]
-    row.copy_(total)
+        total[: size - whole].add_(signed[whole:])
+    return total.cpu()
 
 
 @cache

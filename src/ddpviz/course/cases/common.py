@@ -1,6 +1,7 @@
 """What the five cases share."""
 
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -19,5 +20,10 @@ def moved(net: nn.Module, device: torch.device) -> nn.Module:
 
 def examples(labels: Tensor, shape: tuple[int, ...], shift: float) -> Tensor:
     """Made-up data that can be learned: a fixed pattern for each of ten classes, plus noise."""
-    patterns = torch.randn(10, *shape, generator=torch.Generator().manual_seed(0))
+    patterns = _patterns(shape, torch.get_default_dtype())
     return (patterns[labels] + 0.5 * torch.randn(len(labels), *shape)) * (1 + shift) + shift
+
+
+@cache
+def _patterns(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.randn(10, *shape, dtype=dtype, generator=torch.Generator().manual_seed(0))

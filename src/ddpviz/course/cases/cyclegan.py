@@ -15,7 +15,7 @@ def conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Module:
 class Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
-        self.body = nn.Sequential(conv(inputs, 4, 3, stride), nn.ReLU(), conv(4, outputs, 1))
+        self.body = conv(inputs, outputs, 3, stride)
         same_shape = inputs == outputs and stride == 1
         self.downsample = nn.Identity() if same_shape else conv(inputs, outputs, 1, stride)
 

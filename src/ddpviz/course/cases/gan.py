@@ -10,12 +10,12 @@ from ddpviz.course.cases.common import Batches, Models, examples, moved
 class Discriminator(nn.Sequential):
     def __init__(self) -> None:
         super().__init__(
-            nn.Conv2d(1, 64, 4, stride=2, padding=1),
+            nn.Conv2d(1, 16, 4, stride=2, padding=1),
             nn.LeakyReLU(0.2),
-            nn.Conv2d(64, 128, 2, stride=2, bias=False),
-            nn.BatchNorm2d(128),
+            nn.Conv2d(16, 16, 2, stride=2, bias=False),
+            nn.BatchNorm2d(16),
             nn.LeakyReLU(0.2),
-            nn.Conv2d(128, 256, 2, stride=2, bias=False),
+            nn.Conv2d(16, 256, 2, stride=2, bias=False),
             nn.BatchNorm2d(256),
             nn.LeakyReLU(0.2),
             nn.Flatten(),

@@ -1,8 +1,10 @@
 """The five reports: their code, their switches and their fixes."""
 
+import copy
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -57,6 +59,8 @@ class ReportedCase(TrainingLoop):
     # For a switch and a fix that change the same lines: the fix's edit of the switched loop.
     combined: Mapping[tuple[str, str], Edit] = field(default_factory=dict)
     repair_only: tuple[str, ...] = ()  # where set, the wrappers whose broadcast the fix turns off
+    slow_builder: str = ""  # a function whose net is quicker to copy than to build again
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # of the loop's globals
     world_size: int = 2
     is_known = True
 
@@ -140,7 +144,13 @@ class ReportedCase(TrainingLoop):
         ).checked()
 
     def names(self) -> dict[str, Any]:
-        return vars(common) | vars(import_module(f"ddpviz.course.cases.{self._stem}"))
+        return {**vars(common), **vars(import_module(f"ddpviz.course.cases.{self._stem}")), **self.overrides}
+
+    def drawn_once(self, data: Data) -> "ReportedCase":
+        if not self.slow_builder:
+            return self
+        build = cache(self.names()[self.slow_builder])
+        return replace(self, overrides={self.slow_builder: lambda device: copy.deepcopy(build(device))})
 
     def batches(self, data: Data) -> Iterable[Any]:
         make_batches = self.names()["make_batches"]
@@ -182,6 +192,7 @@ _REPORTS = [
         repair="Run backward before the second forward, or delete that call if nothing needs its output.",
         repair_fix="backward-each",
         own_switches={"single_call": substitute("        second = model(images)\n", "")},
+        slow_builder="make_resnet",
     ),
     ReportedCase(
         "gan",

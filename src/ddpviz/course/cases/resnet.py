@@ -8,9 +8,13 @@ from ddpviz.course.cases.common import Batches, Models, examples
 
 
 def make_resnet(device: torch.device) -> nn.Module:
-    # All 50 layers, from 64 channels to 2048. Only the inside of each bottleneck is narrower.
+    # All 50 layers, from 64 channels to 2048. The bottlenecks are narrower inside, and the
+    # two largest shortcuts, which would hold most of the weights, are grouped.
     with device:
-        return resnet50(num_classes=10, width_per_group=4)
+        net = resnet50(num_classes=10, width_per_group=4)
+        net.layer3[0].downsample[0] = nn.Conv2d(512, 1024, 1, stride=2, groups=8, bias=False)
+        net.layer4[0].downsample[0] = nn.Conv2d(1024, 2048, 1, stride=2, groups=16, bias=False)
+    return net
 
 
 def make_batches(steps: int, batch_size: int, shift: float) -> Batches:

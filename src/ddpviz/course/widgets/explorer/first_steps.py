@@ -1,6 +1,7 @@
 """Records the first step of many loops on one set of ranks: starting ranks costs more than such a step."""
 
 import contextlib
+import gc
 import io
 import time
 from collections.abc import Sequence
@@ -56,4 +57,6 @@ def _record_each(
             trace.error, trace.error_type = str(error), type(error).__name__
         trace.output = output.getvalue()
         recorded.append((log.fill(trace), log.sources))
+        gc.collect()
+        gc.freeze()  # or every later collection would go through these events again
     return recorded

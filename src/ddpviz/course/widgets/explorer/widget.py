@@ -100,13 +100,11 @@ class Explorer(OnDemand):
     def run_all(self, progress: Progress) -> None:
         measured, never = self._measured, threading.Event()
         for name, sync in product(self._names, get_args(BufferSync)):
-            choice = {"case": name, "sync": sync, "a": "original", "b": "original"}
-            table = self._measure(measured, choice, progress, never)[f"{name}/{sync}"]
+            table = self._table(measured, name, sync, progress, never)
             if not self._own and not measured.options:
                 progress(0, 1, f"Recording every fix on {name}")
                 self._record_in_series(name, sync)
-            for row in table["rows"]:
-                self._measure(measured, choice | {"b": row["fix"]}, progress, never)
+            self._recorded(measured, f"{name}/{sync}", [row.fix for row in table], progress)
 
     def _record_in_series(self, name: str, sync: BufferSync) -> None:
         key, timelines = f"{name}/{sync}", self._measured.timelines
@@ -116,7 +114,7 @@ class Explorer(OnDemand):
         runs = record_series(self._case(name), codes, buffer_sync=sync, device=self._device)
         for row, run in zip(rows, runs, strict=False):
             if _shows_verdict(run, row):
-                timelines.setdefault(f"{key}/{row.fix}", _tell(run, timelines[f"{key}/original"]))
+                timelines.setdefault(f"{key}/{row.fix}", _tell(run, timelines.get(f"{key}/original")))
 
     def rerun(
         self, options: dict[str, Any], choice: Choice, progress: Progress, cancel: threading.Event
@@ -139,27 +137,39 @@ class Explorer(OnDemand):
         self, measured: _Measured, choice: Choice, progress: Progress, cancel: threading.Event
     ) -> dict[str, Any]:
         key = "{case}/{sync}".format(**choice)
+        table = self._table(measured, choice["case"], cast(BufferSync, choice["sync"]), progress, cancel)
+        timelines = self._recorded(measured, key, [choice["a"], choice["b"]], progress)
+        return {key: self._describe(table, measured), **timelines}
+
+    def _table(
+        self, measured: _Measured, name: str, sync: BufferSync, progress: Progress, cancel: threading.Event
+    ) -> Table:
+        key = f"{name}/{sync}"
         if key not in measured.tables:
-            running = f"Running every fix on {choice['case']}"
+            running = f"Running every fix on {name}"
             progress(0, len(COMPARED), running)
             measured.tables[key] = compare(
-                self._case(choice["case"]),
-                cast(BufferSync, choice["sync"]),
+                self._case(name),
+                sync,
                 device=self._device,
                 progress=lambda done, total, fix: progress(done, total, running),
                 cancel=cancel,
                 **measured.options,
             )
-        table = measured.tables[key]
-        results: dict[str, Any] = {key: self._describe(table, measured)}
-        for fix in ("original", choice["a"], choice["b"]):
+        return measured.tables[key]
+
+    def _recorded(
+        self, measured: _Measured, key: str, fixes: list[str], progress: Progress
+    ) -> dict[str, Any]:
+        table, timelines = measured.tables[key], {}
+        for fix in ("original", *fixes):
             if table[fix].code is not None:
                 if f"{key}/{fix}" not in measured.timelines:
                     progress(0, 1, f"Recording: {table[fix].title}")
                     original = measured.timelines.get(f"{key}/original")
                     measured.timelines[f"{key}/{fix}"] = _tell(_record(table[fix], table.steps), original)
-                results[f"{key}/{fix}"] = measured.timelines[f"{key}/{fix}"]
-        return results
+                timelines[f"{key}/{fix}"] = measured.timelines[f"{key}/{fix}"]
+        return timelines
 
     def _case(self, name: str) -> TrainingLoop:
         return self._own or reported_cases.case(name)

@@ -185,7 +185,10 @@ def _allowed(quantity: str, right: Update, key: Key, noise: Noise) -> Tensor:
     allowed = floor(right.epsilon) * (theirs.norms + _layer_norms(theirs) / 10)
     if quantity == "moves" and right.weights:
         allowed += right.epsilon * right.weights.norms
-    return allowed + NOISE_MULTIPLE * measured * theirs.rows.norm()
+    whole = theirs.rows.norm()
+    # Where the repeat shows that it is mostly rounding, another forward would change all of it.
+    is_rounding = 100 * measured * whole > theirs.norms
+    return allowed + whole * (NOISE_MULTIPLE * measured + is_rounding * floor(right.epsilon) / 10)
 
 
 def _layer_norms(sketches: Sketches) -> Tensor:

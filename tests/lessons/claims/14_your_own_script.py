@@ -58,8 +58,8 @@ text = read("compress.py")
 through_wrapper = text.replace("model.module.decode(code)", "model(x)")
 for answer, reason in [
     (text.replace("model.module.", "model."), "AttributeError"),
-    (through_wrapper.replace(" + 0.1 * code.abs().mean()", ""), "away from the right ones"),
-    (text.replace("DDP(Autoencoder())", "Autoencoder()").replace(".module.", "."), "different weights"),
+    (through_wrapper.replace(" + 0.1 * code.abs().mean()", ""), "away from the right one"),
+    (text.replace("DDP(Autoencoder())", "Autoencoder()").replace(".module.", "."), "wrapped no model in DDP"),
     (through_wrapper, "with the buffer broadcast of torch 2.11"),
     (text.replace("loss.backward()", "loss.backward("), "not valid Python"),
 ]:

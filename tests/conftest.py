@@ -26,3 +26,11 @@ def pytest_collection_modifyitems(items):
         if not torch.cuda.is_available():
             for item in needing_gpu:
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="module")
+def empty_folder(tmp_path_factory):
+    """`compare` stops if its working folder changes, and the book's build changes the checkout."""
+    with pytest.MonkeyPatch.context() as patches:
+        patches.chdir(tmp_path_factory.mktemp("empty"))
+        yield

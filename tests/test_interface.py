@@ -3,12 +3,15 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ddpviz
 from ddpviz.cli import main
+
+pytestmark = pytest.mark.usefixtures("empty_folder")
 
 SCRIPTS = Path(__file__).parent / "scripts" / "reported"
 FINDING_KEYS = "cause severity module tensor tensors ranks file line summary explanation remedies"

@@ -13,6 +13,8 @@ from ddpviz.comparison.wrappers import Wrapper
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.trace.events import StackFrame
 
+pytestmark = pytest.mark.usefixtures("empty_folder")
+
 REPORTED = Path(__file__).parents[1] / "scripts" / "reported"
 PROGRAMS = REPORTED.with_name("programs")
 EXACT, CHANGES, WRONG, FAILS, NA = "exact", "changes-training", "wrong", "fails", "not-applicable"

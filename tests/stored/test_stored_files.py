@@ -8,6 +8,8 @@ import pytest
 
 import ddpviz
 
+pytestmark = pytest.mark.usefixtures("empty_folder")
+
 HERE = Path(__file__).parent
 
 

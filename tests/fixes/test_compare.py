@@ -114,6 +114,12 @@ def test_the_other_cases(name, expected):
     assert all(row.one_device_distance < 1e-9 for row in table if row.fix == "sync-batchnorm")
 
 
+@pytest.mark.course
+def test_the_copied_resnet_fails_with_its_reports_numbers():
+    table = ddpviz.compare(ddpviz.case("resnet"), "bump", fixes=["original"])
+    assert "[2048]] is at version 4; expected version 3" in table["original"].error
+
+
 def test_cancelling_stops_it_midway():
     cancel = threading.Event()
     with pytest.raises(ddpviz.Cancelled):

@@ -1,6 +1,9 @@
 """What recording costs, and how that grows with the job."""
 
+import tempfile
+import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -24,13 +27,20 @@ def _trainer(net: Any, *shape: int) -> Callable[[], None]:
     return step
 
 
+def _cpu_seconds(work: Callable[[], object]) -> float:
+    """Of all this process's threads. Unlike the clock, it does not count the time that other jobs take."""
+    began = time.process_time()
+    work()
+    return time.process_time() - began
+
+
 def _resnet_steps(rank: int, anomaly: bool) -> float:
     import torch
     from torchvision.models import resnet18
 
     step = _trainer(resnet18(), 4, 3, 64, 64)
     with torch.autograd.set_detect_anomaly(anomaly):
-        return median([timed(step) for _ in range(10)][3:])
+        return median([_cpu_seconds(step) for _ in range(10)][3:])
 
 
 def recorder() -> Iterator[Result]:
@@ -42,8 +52,48 @@ def recorder() -> Iterator[Result]:
     # A machine's speed drifts, so each round is compared with its own plain step.
     ratios = [(plain, recorded / plain, anomaly / plain) for plain, recorded, anomaly in rounds]
     plain, recorded, anomaly = map(median, zip(*ratios, strict=True))
-    measured = f"{recorded:.2f}× a plain step of {plain:.3f} s; anomaly mode {anomaly:.2f}×"
+    measured = f"{recorded:.2f}× the CPU time of a plain step, {plain:.3f} s; anomaly mode {anomaly:.2f}×"
     yield Result("Recorded ResNet-18 step", measured, "1.10×", recorded <= 1.10)
+    yield _emulated_autocast()
+
+
+_AUTOCAST = """
+import time
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from torchvision.models import resnet50
+
+dist.init_process_group("nccl")
+model = torch.nn.parallel.DistributedDataParallel(resnet50().cuda(), device_ids=[0])
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+scalers = {half: torch.amp.GradScaler("cuda", enabled=half) for half in (False, True)}
+
+
+def seconds(half):
+    began = time.process_time()
+    optimizer.zero_grad()
+    with torch.autocast("cuda", torch.float16, enabled=half):
+        loss = model(torch.randn(4, 3, 224, 224, device="cuda")).square().mean()
+    scalers[half].scale(loss).backward()
+    scalers[half].step(optimizer)
+    scalers[half].update()
+    return time.process_time() - began
+
+
+print(median([seconds(True) / seconds(False) for _ in range(7)][2:]))
+"""
+
+
+def _emulated_autocast() -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "train.py")
+        script.write_text(_AUTOCAST, encoding="utf-8")
+        run = ddpviz.explain(script, world_size=1, emulate_gpus=True, timeout=600)
+    ratio = float(run.outputs[0].split()[-1])
+    what = "ResNet-50 under float16 autocast, with `--emulate-gpus`"
+    return Result(what, f"{ratio:.2f}× the CPU time of a float32 step", "1.5×", ratio <= 1.5)
 
 
 def _watched(rank: int, steps: int) -> tuple[float, int, int]:

@@ -118,6 +118,39 @@ def check_mixed_precision():
         assert scaler.get_scale() == 8 and not net.weight.equal(before)
 
 
+def check_16_bit_products_match_float32_and_save_16_bit_tensors():
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(
+            x, x, x, attn_mask=torch.ones(8, 8, device=GPU).tril() > 0
+        )
+
+    for dtype in (torch.float16, torch.bfloat16):
+        for layer in (nn.Conv2d(2, 2, 3).cuda(), nn.Linear(8, 8).cuda(), lambda x: x @ x, attend):
+            x = torch.randn(2, 2, 8, 8, device=GPU, requires_grad=True)
+            with torch.autocast("cuda", dtype):
+                low = layer(x)
+            exact = layer(x)
+            assert low.dtype == dtype and low.is_cuda and (low - exact).norm() < 0.02 * exact.norm()
+            low, exact = (torch.autograd.grad(y.float().square().sum(), x)[0] for y in (low, exact))
+            assert (low - exact).norm() < 0.03 * exact.norm()
+        half = torch.ones(2, 2, device=GPU, dtype=dtype, requires_grad=True)
+        assert (half @ half).grad_fn._saved_self is half
+        try:
+            half @ half.float()
+        except RuntimeError:
+            continue
+        raise AssertionError("a product of two types did not raise")
+
+
+def check_a_foreach_optimizer_still_bumps_counters():
+    net = nn.Linear(2, 2).cuda()
+    with torch.autocast("cuda"):
+        net(torch.ones(1, 2, device=GPU)).sum().backward()
+    before = net.weight._version
+    torch.optim.SGD(net.parameters(), lr=0.1, foreach=True).step()
+    assert net.weight._version == before + 1
+
+
 def check_a_custom_function_under_autocast():
     class Double(torch.autograd.Function):
         @staticmethod

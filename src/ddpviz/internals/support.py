@@ -23,7 +23,7 @@ ALWAYS = {
     "torch._C:_nn": "_parse_to",
     "torch.autograd": "_engine_run_backward _get_sequence_nr",
     "torch.autograd:Variable": "_execution_engine",
-    "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",
+    "torch.distributed:ProcessGroup": "_device_types _get_backend _get_sequence_number_for_group",
     "torch.distributed:Reducer": "_get_zeros_like_grad_buckets prepare_for_backward",
     "torch.distributed.algorithms.join:Join": "_enable _joinables _process_group",
     "torch.distributed.distributed_c10d": "_get_default_store _update_default_pg _world",
@@ -36,6 +36,7 @@ ALWAYS = {
     "torch.overrides": """_get_current_function_mode _get_current_function_mode_stack _pop_mode
         _pop_mode_temporarily _push_mode""",
     "torch.utils.checkpoint": "_checkpoint_hook _recomputation_hook",
+    "torch.utils.data.dataloader": "_BaseDataLoaderIter",
     "torch.utils._device": "DeviceContext _device_constructors",
 }
 # Importing the compiler takes seconds, so these are checked only when a recorder starts.
@@ -45,7 +46,14 @@ COMPILER = {
     "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
     "torch._dynamo.utils": "counters",
 }
-GPU_EMULATION = {"torch.cuda": "_lazy_init", "torch:TypedStorage": "_untyped_storage"}
+GPU_EMULATION = {
+    "torch:TypedStorage": "_untyped_storage",
+    "torch:ops.aten": """_scaled_dot_product_flash_attention_for_cpu
+        _scaled_dot_product_flash_attention_for_cpu_backward""",
+    "torch._C": "DispatchKey",
+    "torch.cuda": "_lazy_init",
+    "torch.library:Library": "_destroy",
+}
 # Only some releases or builds have these. ddpviz works without them.
 OPTIONAL = {
     "torch._C": "_cuda_clearCublasWorkspaces",

@@ -570,7 +570,8 @@ def logging_on_rank_0(fix):
 def ring(fix):
     models, other = trained(mlp()), 1 - dist.get_rank()
     if fix:
-        for work in [dist.isend(torch.ones(2), other), dist.irecv(torch.ones(2), other)]:
+        calls = [dist.P2POp(call, torch.ones(2), other) for call in (dist.irecv, dist.isend)]
+        for work in dist.batch_isend_irecv(calls):
             work.wait()
     else:
         dist.recv(torch.ones(2), other)
@@ -729,6 +730,59 @@ def clipped_on_rank_0(fix):
         model(batch()).square().sum().backward()
         if fix or dist.get_rank() == 0:
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    return [model]
+
+
+@fault("ranks-diverge", "same-writes")
+def frozen_layer_loaded_on_rank_0(fix):
+    net = mlp()
+    net[0].requires_grad_(False)
+    model, pretrained = wrap(net), nn.Linear(3, 3)
+    if dist.get_rank() == 0:
+        net[0].load_state_dict(pretrained.state_dict())
+    for weight in net[0].parameters() if fix else ():
+        dist.broadcast(weight, 0)
+    for _ in steps(net[2]):
+        model(batch()).square().sum().backward()
+    return [model]
+
+
+@fault("collective-mismatch", "same-reduction")
+def sum_against_max(fix):
+    dist.all_reduce(torch.ones(2), dist.ReduceOp.SUM if fix or dist.get_rank() == 0 else dist.ReduceOp.MAX)
+    return trained(mlp())
+
+
+@fault("non-finite-weights", "lower-rate")
+def rate_too_high(fix):
+    model = wrap(nn.Linear(3, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01 if fix else 100)
+    for _ in range(20):
+        optimizer.zero_grad()
+        model(batch()).square().sum().backward()
+        optimizer.step()
+    return [model]
+
+
+@fault("non-finite-weights", "finite-loss", "skip-non-finite")
+def root_of_zero(fix):
+    model = wrap(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(3):
+        optimizer.zero_grad()
+        squares = model(batch()).square().sum() * ((step, dist.get_rank()) != (1, 1))
+        (squares + 1e-8 * (fix == "finite-loss")).sqrt().backward()
+        if fix != "skip-non-finite" or nn.utils.clip_grad_norm_(model.parameters(), 1).isfinite():
+            optimizer.step()
+    return [model]
+
+
+@fault("non-finite-weights", "optimizer-settings")
+def adam_on_float16_weights(fix):
+    model = wrap(nn.Linear(3, 3).half())
+    optimizer = torch.optim.Adam(model.parameters(), eps=1e-4 if fix else 1e-8)
+    (model(batch().half()).sum() * 1e-4).backward()
+    optimizer.step()
     return [model]
 
 

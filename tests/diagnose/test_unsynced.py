@@ -129,7 +129,10 @@ def own_probe(net, x):
     ("habit", "expected"),
     [
         (by_hand, [("unsynced-gradients", None)]),
-        (head_outside, [("unsynced-gradients", "Linear #2.weight")]),
+        (
+            head_outside,
+            [("unsynced-gradients", f"Linear (line {head_outside.__code__.co_firstlineno + 2}).weight")],
+        ),
         (bare_temperature, [("unsynced-gradients", "a parameter of shape [1]")]),
         (assigned, [("unsynced-gradients", None)]),
         (second_backward, [("unsynced-gradients", None)]),

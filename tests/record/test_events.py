@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -6,6 +8,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import ddpviz
 from ddpviz.internals import support
+from ddpviz.record import Recorder, StepLimit
+from ddpviz.record.step_limit import step_limit
 from ddpviz.trace import events as kinds
 from ddpviz.trace.event_log import KEPT_STEPS
 
@@ -89,6 +93,39 @@ def test_an_asynchronous_collective_is_caught_at_backward():
 
     (finding,) = ddpviz.run(step, device="cpu").findings
     assert (finding.cause, finding.severity) == ("hidden-write", "wrong")
+
+
+def test_models_of_one_class_go_by_their_variables_or_their_lines():
+    def wrap_five(rank):
+        def wrap():
+            return DDP(nn.Linear(1, 1))
+
+        first = DDP(nn.Linear(1, 1))
+        critic = DDP(nn.Linear(1, 1))
+        through_a_helper = wrap()
+        return len([first, critic, through_a_helper, DDP(nn.Linear(1, 1)), DDP(nn.Linear(1, 1))])
+
+    wraps = of_kind(ddpviz.run(wrap_five, device="cpu"), kinds.Wrap)
+    labels = ["Linear", "critic", "through_a_helper", f"Linear (line {wraps[3].where.line})", "Linear #2"]
+    assert [wrap.module for wrap in wraps] == labels
+
+
+@pytest.mark.parametrize("limited", [lambda limit: Recorder(list, limit), step_limit])
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_step_that_the_scaler_skips_does_not_count_towards_the_limit(limited, fused):
+    weight, scaler, scales = (
+        nn.Parameter(torch.ones(1)),
+        torch.amp.GradScaler("cpu"),
+        [math.inf] * 3 + [1] * 5,
+    )
+    with pytest.raises(StepLimit), limited(2):
+        optimizer = torch.optim.Adam([weight], fused=fused)
+        while scales:
+            optimizer.zero_grad()
+            scaler.scale(weight * scales.pop(0)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert len(scales) == 3
 
 
 def test_a_moved_private_name_gives_one_clear_message(monkeypatch):

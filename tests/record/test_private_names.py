@@ -78,7 +78,7 @@ def test_only_internals_uses_them():
 def test_support_lists_each_one_that_internals_uses():
     files = [file for file in (PACKAGE / "internals").glob("*.py") if file.name != "support.py"]
     used = {name for file in files for name, _ in private_names(file.read_text(encoding="utf-8"))}
-    assert used - LISTED == {"_raw", "_raw_saved_"}  # the prefixes of a node's slots
+    assert used - LISTED == {"_raw", "_raw_saved_", "_saved_"}  # the prefixes of a node's slots
 
 
 def test_the_installed_torch_has_them():

@@ -101,6 +101,17 @@ def test_warnings_point_at_the_users_lines_and_each_line_gets_its_own():
     assert recorded == alone and len(alone) == 4
 
 
+def test_a_warning_from_ddps_constructor_points_at_the_users_line():
+    def shown(rank):
+        seen = []
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, category, file, *_: seen.append(file)
+        nn.parallel.DistributedDataParallel(nn.Linear(1, 1), check_reduction=True)
+        return seen
+
+    assert ddpviz.run(shown, world_size=1, device="cpu").results == [[__file__]]
+
+
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("keeps_state", [True, False])
 def test_a_checkpoint_has_the_same_gradients_and_runs_as_often(reentrant, keeps_state):

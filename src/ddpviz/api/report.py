@@ -95,7 +95,8 @@ def _coverage(run: Diagnosed) -> str:
             checked.compared
         )
         lines.append(
-            f"It was checked for writes to tensors that backward needed and for missing gradients.{weights}"
+            "It was checked for writes to tensors that backward needed, for missing gradients, "
+            f"and for weights that become NaN.{weights}"
         )
         lines.append(
             "Code that did not run was not checked, nor was whether one device would get these gradients."

@@ -129,7 +129,7 @@ class watch:
         if dist.is_initialized():
             self._knows_group = True
             self._rank.rank, self._trace.world_size = dist.get_rank(), dist.get_world_size()
-            self._trace.backend = str(dist.get_backend())
+            self._trace.backend = groups.backend_name()
             self._trace.job = groups.job_name() if self._folder else ""
         elif os.environ.get("RANK", "").isdigit() and os.environ.get("WORLD_SIZE", "").isdigit():
             self._rank.rank, self._trace.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -4,6 +4,7 @@ from ddpviz.diagnose.checkpoints import checkpoint_findings
 from ddpviz.diagnose.collectives import collective_findings
 from ddpviz.diagnose.coverage import checked, limits, missing_ranks
 from ddpviz.diagnose.divergence import divergence_findings
+from ddpviz.diagnose.non_finite import find_non_finite, non_finite_findings
 from ddpviz.diagnose.reducer import reducer_findings
 from ddpviz.diagnose.refused_writes import refused_write_findings
 from ddpviz.diagnose.weights import compare_weights
@@ -17,7 +18,10 @@ _MOST_SERIOUS_FIRST = ("error", "wrong", "note")
 
 def diagnose(trace: Trace) -> Diagnosis:
     trace = parse(trace)
-    comparison, of_reducers, writes = compare_weights(trace), reducer_findings(trace), write_findings(trace)
+    non_finite = list(find_non_finite(trace))
+    moments = {(each.rank, each.history.number, each.position): each.reading.moment for each in non_finite}
+    comparison = compare_weights(trace, moments)
+    of_reducers, writes = reducer_findings(trace), write_findings(trace)
     others = [
         *refused_write_findings(trace),
         *of_reducers,
@@ -25,6 +29,7 @@ def diagnose(trace: Trace) -> Diagnosis:
         *checkpoint_findings(trace),
         *divergence_findings(trace, comparison, of_reducers, writes),
     ]
+    others += non_finite_findings(trace, non_finite, comparison, others)
     findings = sorted(writes + others, key=lambda finding: _MOST_SERIOUS_FIRST.index(finding.severity))
     # The user's code may have caught torch's error, and raised another while it handled that one.
     was_handling_it = trace.failed is not None and is_inplace_error(trace.failed.traceback)

@@ -14,8 +14,15 @@ def checkpoint_findings(trace: ParsedTrace) -> list[Finding]:
         for event in rank.events_of(Recomputed):
             groups.setdefault(event.where, []).append((rank, event))
     # A block differs whenever a block inside it does, so only the innermost is reported.
-    outer = {Where(frame.file, frame.line) for where in groups if where for frame in where.stack[:-1]}
-    return [_describe(trace, group) for where, group in groups.items() if where not in outer]
+    # A line can be on its own stack, as with a list comprehension, and does not hide itself then.
+    outer = {
+        line
+        for where in filter(None, groups)
+        for frame in where.stack[:-1]
+        if (line := Where(frame.file, frame.line)) != where
+    }
+    innermost = [where for where in groups if where not in outer] or groups
+    return [_describe(trace, groups[where]) for where in innermost]
 
 
 def _describe(trace: ParsedTrace, group: list[tuple[ParsedRank, Recomputed]]) -> Finding:

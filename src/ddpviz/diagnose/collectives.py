@@ -1,4 +1,4 @@
-"""Explains a hang or an abort in which the ranks did not make the same collective or point-to-point call."""
+"""Explains a hang, an abort or a wrong result where the ranks did not make the same call to torch.distributed."""
 
 from bisect import bisect
 from collections import Counter, defaultdict
@@ -25,7 +25,7 @@ def ended_in_collective(trace: ParsedTrace) -> bool:
     if trace.outcome == "error":
         return is_peers_fault(failed.error)
     if trace.outcome == "hang":
-        return trace.backend == "nccl" or any(rank.waiting for rank in trace.ranks)
+        return trace.uses_nccl or any(rank.waiting for rank in trace.ranks)
     # An abort may come from the backend's own thread, just after the call that caused it has returned.
     return failed.waiting is not None or says(failed.output, "unequal-sizes", "timeout")
 
@@ -38,13 +38,43 @@ def stray_round(trace: ParsedTrace) -> Round | None:
 
 def collective_findings(trace: ParsedTrace) -> list[Finding]:
     found = _find_mismatch(trace)
+    findings = _reduction_findings(trace, found[0].first if found else None)
     if found is None:  # ranks that wait are then waiting for one that is slow, stuck or dead
         unequal = pairing.unequal_buffers(trace.ranks)
-        return [_describe_sizes(trace, unequal, "wrong")] if unequal else []
+        return [*findings, _describe_sizes(trace, unequal, "wrong")] if unequal else findings
     first, calls = found
-    if first.unequal_shapes:
-        return [_describe_sizes(trace, first)]
-    return [_describe_order(trace, calls)]
+    return [
+        _describe_sizes(trace, first) if first.unequal_shapes else _describe_order(trace, calls),
+        *findings,
+    ]
+
+
+def _reduction_findings(trace: ParsedTrace, stray: Waiting | None) -> list[Finding]:
+    """One finding for each set of lines. After a stray call, the ranks' calls no longer belong together."""
+    by_lines: dict[frozenset[Where | None], Round] = {}
+    for found in pairing.unlike_reductions(trace.ranks):
+        if stray is None or found.first.channel != stray.channel or found.first.number < stray.number:
+            by_lines.setdefault(frozenset(call.where for call in found.calls.values()), found)
+    return [_describe_reductions(trace, found) for found in by_lines.values()]
+
+
+def _describe_reductions(trace: ParsedTrace, found: Round) -> Finding:
+    groups: dict[tuple[str, Where | None], list[int]] = defaultdict(list)
+    for rank, call in found.calls.items():
+        groups[call.reduce_op, call.where].append(rank)
+    lines = [
+        quoted(trace, f"{named_ranks(ranks).capitalize()} passed {op}", where)
+        for (op, where), ranks in groups.items()
+    ]
+    lines.append(
+        "Nothing raised. Each rank applies its own reduction to a part of the data, so the result is wrong."
+    )
+    # The likeliest mistake is the reduction that the fewest ranks passed, and is not the default.
+    rank = min(groups.items(), key=lambda pair: (len(pair[1]), pair[0][0] == "SUM"))[1][0]
+    summary = f"The ranks entered {describe_call(found.first)} with different reductions."
+    described = _finding(trace, rank, found.calls[rank], [], summary, lines, ["same-reduction"])
+    described.severity = "wrong"
+    return described
 
 
 def _find_mismatch(trace: ParsedTrace) -> tuple[Round, Calls] | None:
@@ -57,7 +87,7 @@ def _find_mismatch(trace: ParsedTrace) -> tuple[Round, Calls] | None:
     if found := pairing.first_mismatch(trace.ranks, rounds):
         found = _earlier_stray_broadcast(found, rounds) or found
         return found, found.calls
-    blocked = pairing.deadlock(trace.ranks, rounds, returns_early=trace.backend == "nccl")
+    blocked = pairing.deadlock(trace.ranks, rounds, returns_early=trace.uses_nccl)
     if not blocked:
         return None
     return next(iter(blocked.values())), {rank: each.calls[rank] for rank, each in blocked.items()}

@@ -16,6 +16,7 @@ _UNSEEN = {
     "torchscript": "A TorchScript module ran. Saves and writes inside it cannot be seen.",
     "functorch": "A torch.func transform ran. Tensors saved inside it are not checked.",
     "threads": "A module ran in another thread, as under DataParallel. Only one thread is recorded.",
+    "cuda-graph": "A CUDA graph was captured. No value was read during the capture, and its replays cannot be seen.",
     "idle-optimizer": "Some optimizer had not taken its steps when the run was stopped. It may never be stepped.",
 }
 
@@ -74,6 +75,12 @@ def limits(trace: Trace, findings: list[Finding], comparison: Comparison) -> lis
             sentences.append("The recorder missed the write, as it did not see this tensor being saved.")
             sentences += _fitting_sync(trace)
     sentences += dict.fromkeys(_UNSEEN[event.feature] for event in trace.events_of(Unrecorded))
+    readings = [history.readings[-1] for rank in trace.ranks for history in rank.weights if history.readings]
+    if any(rank.status == "stopped" for rank in trace.ranks) and not any(last.epochs for last in readings):
+        sentences.append(
+            "The run was stopped before an epoch was seen to end. "
+            "What follows an epoch, such as a scheduler's step or validation, may not have run yet."
+        )
     return sentences + _unjudged(trace, comparison)
 
 
@@ -95,6 +102,7 @@ def _unjudged(trace: ParsedTrace, comparison: Comparison) -> list[str]:
         "The ranks' weights differed until you averaged them, as in local SGD.": comparison.averaged_later,
         "The ranks' weights differed for some steps, and were then made equal again.": comparison.put_back,
         "The ranks' weights differed after join(), in which one misses steps.": comparison.in_join,
+        "Frozen weights differed between the ranks, in layers that were not seen to run.": comparison.unused,
         "After the last step, a write left some weights different between the ranks.": [
             each for each in comparison.diverged if each.is_after_training
         ],

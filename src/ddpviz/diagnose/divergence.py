@@ -6,9 +6,9 @@ from typing import Any
 
 from ddpviz.diagnose.collectives import stray_round
 from ddpviz.diagnose.explanations import finding, quoted
-from ddpviz.diagnose.weights import Comparison, Divergence, may_average_by_hand, name_of
+from ddpviz.diagnose.weights import Comparison, Divergence, may_average_by_hand, name_of, rate_text
 from ddpviz.trace import Finding, Focus, Severity
-from ddpviz.trace.events import Step, TensorId, Unsynced, Where, Write
+from ddpviz.trace.events import Step, TensorId, Unsynced, Where, Wrap, Write
 from ddpviz.trace.fixes import advise
 from ddpviz.trace.parsed import ParsedRank, ParsedTrace
 from ddpviz.trace.phrases import listed, named_ranks
@@ -195,11 +195,15 @@ def _describe_outside(trace: ParsedTrace, group: list[Divergence]) -> Finding:
 def _fix_for(found: Divergence) -> str:
     """The id of the fix for what the ranks did differently at that moment."""
     readings = found.readings.values()
-    if found.write or not found.optimizer:
+    if found.write or not found.optimizer or found.parameter.frozen:
         return "same-writes"
     if len({(each.steps, each.backwards) for each in readings}) > 1:
         return "same-steps"
-    return "same-settings" if len({tuple(each.rates) for each in readings}) > 1 else "same-update"
+    has_unlike_setting = found.unlike_input is not None and found.unlike_input.name != "gradient"
+    has_unlike_rates = len({tuple(each.rates) for each in readings}) > 1
+    return (
+        "same-settings" if has_unlike_setting or (has_unlike_rates and not found.is_hidden) else "same-update"
+    )
 
 
 def _describe_measured(trace: ParsedTrace, group: list[Divergence]) -> Finding:
@@ -207,7 +211,10 @@ def _describe_measured(trace: ParsedTrace, group: list[Divergence]) -> Finding:
     reading, module = first.reading, first.parameter.id.module
     stepper = first.optimizer or "your own update"
     where = first.write or next((each.where for each in first.readings.values() if each.where), None)
-    if fix == "same-writes":
+    if first.parameter.frozen and not first.write:
+        where = next((wrap.where for wrap in trace.events_of(Wrap) if wrap.module == module), None)
+        lines = [quoted(trace, "It is frozen, and no write to it was recorded since it was wrapped", where)]
+    elif fix == "same-writes":
         lines = [quoted(trace, "It was written outside any optimizer, and not with the same values,", where)]
         if any(write.where == where and write.op.startswith("embedding") for write in trace.events_of(Write)):
             lines.append(
@@ -215,7 +222,9 @@ def _describe_measured(trace: ParsedTrace, group: list[Divergence]) -> Finding:
             )
             fix = "renorm-after-step"
     elif where:
-        lines = [quoted(trace, f"It was changed by {stepper}", where)]
+        lines = [
+            quoted(trace, f"{stepper} stepped" if first.is_hidden else f"It was changed by {stepper}", where)
+        ]
     else:
         lines = ["It was changed after wrapping, by a write that was not recorded."]
         fix = "same-writes"
@@ -225,13 +234,25 @@ def _describe_measured(trace: ParsedTrace, group: list[Divergence]) -> Finding:
             for rank, each in first.readings.items()
         )
         lines.append(f"The ranks did not step for the same batches: by then there were {counts}.")
+    elif (unlike := first.unlike_input) and unlike.name == "gradient" and fix == "same-update":
+        lines.append(
+            "The ranks gave it different gradients, so some code changed `.grad` or DDP did not average it."
+        )
+    elif unlike and unlike.values:
+        told = listed(f"{value} on rank {rank}" for rank, value in unlike.values.items())
+        lines.append(f"The {unlike.name} was {told}.")
     elif fix == "same-settings":
-        rates = {rank: listed(f"{rate:g}" for rate in each.rates) for rank, each in first.readings.items()}
+        rates = {rank: listed(map(rate_text, each.rates)) for rank, each in first.readings.items()}
         told = listed(f"{own} on rank {rank}" for rank, own in rates.items())
         lines.append(f"The learning rate was {told}.")
     elif fix == "same-update":
         lines.append(
             "The learning rates were equal, so the gradients or the optimizer's state or settings were not."
+        )
+    summary = f"{first.name} of {module} differs between the ranks, so they no longer train the same model."
+    if first.is_hidden:
+        summary = (
+            f"The ranks give {first.name} of {module} different updates, so they do not train the same model."
         )
     return finding(
         where,
@@ -241,7 +262,7 @@ def _describe_measured(trace: ParsedTrace, group: list[Divergence]) -> Finding:
         severity="wrong",
         module=module,
         ranks=first.ranks,
-        summary=f"{first.name} of {module} differs between the ranks, so they no longer train the same model.",
+        summary=summary,
         remedies=advise(fix),
         focus=Focus(first.ranks[-1], first.parameter.id, end=reading.index),
     )
@@ -250,6 +271,11 @@ def _describe_measured(trace: ParsedTrace, group: list[Divergence]) -> Finding:
 def _measured(group: list[Divergence]) -> str:
     first = group[0]
     steps = max(each.steps for each in first.readings.values())
+    if first.is_hidden and first.unlike_input:
+        return (
+            f"Measured: the {first.unlike_input.name} of {first.name} first differed between "
+            f"{named_ranks(first.ranks)} at step {steps}. The steps were too small for its weights to show that yet."
+        )
     if not steps:
         when = "before the first step"
     elif first.last_equal is not None and first.last_equal < steps - 1:

@@ -3,10 +3,12 @@
 from typing import Any
 
 from torch import nn
+from torch.utils.data import dataloader
 
 SYNC_BUFFERS = "_sync_buffers"
 RUN_MODULE = "_run_ddp_forward"
 CHECK_SYNC_BATCH_NORM = "_passing_sync_batchnorm_handle"  # every constructor calls it once, as its last check
+LOADER_ITERATOR: Any = dataloader._BaseDataLoaderIter  # what `iter(DataLoader(...))` returns
 
 
 def syncs_buffers(ddp: Any) -> bool:

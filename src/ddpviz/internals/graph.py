@@ -16,6 +16,10 @@ Node = Any  # torch generates a class for each operation
 # The saved-tensor hooks of a non-reentrant checkpoint, in its forward and in its recomputation.
 CHECKPOINT_HOOKS: Any = checkpoint._checkpoint_hook
 RECOMPUTATION_HOOKS: Any = checkpoint._recomputation_hook
+_ARGUMENT_SLOTS = {
+    f"_saved_{name}"
+    for name in ("self", "other", "input", "weight", "bias", "mat1", "mat2", "running_mean", "running_var")
+}
 
 
 def next_node_number() -> int:
@@ -39,9 +43,15 @@ def maker(tensor: Tensor) -> Node | None:
         return None
 
 
-def nodes_behind(outputs: Any, since: int = 0) -> list[Node]:
-    """The nodes that `outputs` depend on, oldest first, back to node number `since`."""
-    return by_age(walk(_makers(outputs), since))
+def nodes_behind(outputs: Any) -> list[Node]:
+    """The nodes that `outputs` depend on, oldest first."""
+    return by_age(walk_from(outputs))
+
+
+def new_nodes(outputs: Any, first: int) -> list[Node]:
+    """The same, for those that this thread may have made since it made node number `first`."""
+    makers = _makers(outputs)  # asking a view for its node can make one, so this comes first
+    return by_age(walk(makers, range(first, next_node_number())))
 
 
 def by_age(nodes: Set[Node]) -> list[Node]:
@@ -72,12 +82,12 @@ def _makers(outputs: Any) -> list[Node]:
     return nodes
 
 
-def walk(todo: list[Node], since: int = 0) -> Set[Node]:
+def walk(todo: list[Node], numbers: range | None = None) -> Set[Node]:
     # Parameters' nodes all have one number, so a set would order them differently in each run.
     found: dict[Node, None] = {}
     while todo:
         node = todo.pop()
-        if node is not None and node not in found and (not since or number(node) >= since):
+        if node is not None and node not in found and (numbers is None or number(node) in numbers):
             found[node] = None
             todo += [parent for parent, _ in node.next_functions]
     return found.keys()
@@ -134,6 +144,12 @@ def saved_tensors(node: Node) -> Iterator[tuple[Tensor, bool]]:
         read = not (is_statistic and getattr(node, "_saved_training", False))
         for tensor in tensors_in(value):
             yield tensor, read
+
+
+@cache
+def saves_only_arguments(kind: type) -> bool:
+    """Whether it is known that nodes of this class do not save their operation's result."""
+    return set(_slots(kind)) <= _ARGUMENT_SLOTS
 
 
 @cache

@@ -16,11 +16,22 @@ def describe(group: Any) -> tuple[str, tuple[int, ...] | None]:
 
 
 def collectives_so_far(group: Any) -> int | None:
-    """The backend's own count, which includes those made in C++. None if it keeps no count."""
+    """The backends' own count, which includes collectives made in C++. None if one of them keeps no count.
+
+    The group's count would not do: with "cpu:gloo,cuda:nccl" it counts only those of NCCL.
+    """
     try:
-        return group._get_sequence_number_for_group()
+        backends = {group._get_backend(device) for device in group._device_types}
+        return sum(backend._get_sequence_number_for_group() for backend in backends or [group])
     except RuntimeError:
         return None
+
+
+def backend_name() -> str:
+    """For example "gloo", or "cpu:gloo,cuda:nccl". After a bare `init_process_group()`, torch's is "undefined"."""
+    config = dist.get_backend_config()
+    names = {pair.rpartition(":")[2] for pair in config.split(",")}
+    return names.pop() if len(names) == 1 else config
 
 
 def collectives_started() -> int:

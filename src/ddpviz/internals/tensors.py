@@ -14,6 +14,7 @@ from ddpviz.trace.events import Values
 
 SAMPLE_SIZE = 6
 _ROW = 251  # a prime, so that it seldom lines up with a tensor's own rows
+_SAMPLED = 512  # the most elements in a sampled fingerprint
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 # Inside `with unwatched():`, no function mode sees a torch call, so the recorder does not record itself.
@@ -74,10 +75,15 @@ def own_tensors(module: torch.nn.Module) -> Iterator[tuple[Any, str, Any]]:
             yield role, name, tensor
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. Reading a value would then raise, and spoil the capture."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_readable(tensor: object) -> bool:
-    """Whether it is a dense tensor whose memory is there. FSDP frees the memory of its parameters."""
+    """Whether it is a dense tensor whose values can be read now. FSDP frees the memory of its parameters."""
     storage = storage_of(tensor)
-    return storage is not None and storage.nbytes() > 0
+    return storage is not None and storage.nbytes() > 0 and not is_capturing()
 
 
 def sample(tensor: Tensor) -> Values:
@@ -99,8 +105,7 @@ def sample(tensor: Tensor) -> Values:
 
 def fingerprint(tensor: Tensor) -> Tensor:
     """A projection on a fixed random direction, and roughly the norm. It reads the tensor once."""
-    flat = tensor.detach()
-    flat = (torch.view_as_real(flat) if flat.is_complex() else flat).reshape(-1)
+    flat = _as_vector(tensor)
     flat = flat if flat.dtype in (torch.float32, torch.float64) else flat.float()
     whole = len(flat) - len(flat) % _ROW
     if whole > 16 * _ROW:  # each row first, so that the direction need not be as long as the tensor
@@ -109,6 +114,34 @@ def fingerprint(tensor: Tensor) -> Tensor:
     return torch.stack(
         [flat.dot(_direction(len(flat), flat.dtype, flat.device)), torch.linalg.vector_norm(flat)]
     )
+
+
+def sampled_fingerprints(tensors: list[Tensor]) -> list[list[float]]:
+    """Like `fingerprint` of each, from evenly spaced elements. Its cost does not grow with their sizes."""
+    found: list[list[float]] = [[] for _ in tensors]
+    batches: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+    for at, tensor in enumerate(tensors):
+        flat = _as_vector(tensor)
+        batches.setdefault((flat.device, flat.dtype), {})[at] = flat[:: (flat.numel() // _SAMPLED + 1) | 1]
+    for (device, _), samples in batches.items():
+        rows = torch.nn.utils.rnn.pad_sequence(list(samples.values()), batch_first=True).float()
+        projections = rows.mv(_direction(rows.size(1), rows.dtype, device))
+        pairs = torch.stack([projections, torch.linalg.vector_norm(rows, dim=1)], 1).tolist()
+        for at, pair in zip(samples, pairs, strict=True):
+            found[at] = pair
+    return found
+
+
+def _as_vector(tensor: Tensor) -> Tensor:
+    plain = tensor.detach() if tensor.requires_grad else tensor
+    return (torch.view_as_real(plain.resolve_conj()) if plain.is_complex() else plain).reshape(-1)
+
+
+def made_finite(tensor: Tensor) -> tuple[Tensor, int, int]:
+    """A copy whose fingerprint cannot overflow, and how many NaNs and infinities the tensor has."""
+    flat = _as_vector(tensor)
+    flat = flat if flat.dtype == torch.float64 else flat.float()
+    return flat.nan_to_num(0.5, 1, -1).clamp(-1e12, 1e12), int(flat.isnan().sum()), int(flat.isinf().sum())
 
 
 @lru_cache(256)

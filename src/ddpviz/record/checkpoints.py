@@ -24,8 +24,23 @@ from ddpviz.record.state import RunningModule, SavedTensor, State
 from ddpviz.trace.events import Recomputed, Where
 
 # Kernels may add up in another order from one call to the next.
-_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.int64: 1e-4, torch.int32: 1e-4}
 _LOW_PRECISION_TOLERANCE = 2e-2
+# Integers are compared only for these operations. Other kernels also save memory that they never filled.
+_USES_INTEGERS = {
+    *(
+        "getitem",
+        "setitem",
+        "index_select",
+        "index_add",
+        "index_put",
+        "index_copy",
+        "index_fill",
+        "embedding",
+    ),
+    *("gather", "take", "take_along_dim", "scatter", "scatter_add", "cross_entropy", "nll_loss"),
+    *("mul", "rmul", "div", "truediv", "rdiv", "pow"),
+}
 
 
 @dataclass(eq=False)
@@ -97,7 +112,8 @@ class CheckpointHooks:
         call = self._calls[frame] = self._begin(graph.keeps_random_state(frame))
 
         def pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> tuple[int, Any]:
-            call.fingerprints.append(_fingerprint(tensor) if self._is_read(tensor) else None)
+            is_compared = self._is_read(tensor) and _holds_values(tensor, self.state.op)
+            call.fingerprints.append(_fingerprint(tensor) if is_compared else None)
             call.forward_end = self.stream.next_index
             return len(call.fingerprints) - 1, pack(tensor)
 
@@ -173,6 +189,12 @@ class CheckpointHooks:
             return not any(tensor.data_ptr() == buffer.data_ptr() for buffer in layer.buffers())
 
 
+def _holds_values(tensor: Tensor, op: str) -> bool:
+    with unwatched():
+        is_number = tensor.is_floating_point() or tensor.is_complex()
+        return is_number or tensor.dtype == torch.bool or op.removesuffix("_") in _USES_INTEGERS
+
+
 def _fingerprint(tensor: Tensor) -> Tensor | None:
     with in_full_precision():
-        return fingerprint(tensor) if is_readable(tensor) and tensor.is_floating_point() else None
+        return fingerprint(tensor) if is_readable(tensor) else None

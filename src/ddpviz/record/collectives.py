@@ -141,7 +141,9 @@ class CollectiveHooks:
                 state.reduced_by_hand += sent[0].numel()
             state.user_gathers |= is_gather
         shapes = {} if event.shape is None else {"the tensor": event.shape}
-        waiting = self._start(Waiting(op, "user", where, shapes=shapes), given)
+        waiting = self._start(
+            Waiting(op, "user", where, shapes=shapes, reduce_op=_reduce_op(op, given)), given
+        )
         with self.stream.waiting_in(waiting):
             result = call()
             if state.backward:
@@ -170,6 +172,13 @@ class CollectiveHooks:
         ends = (rank, call.peer) if call.op in SENDS else (call.peer, rank)
         (group, _), call.tag = groups.describe(given.get("group")), given.get("tag", 0)
         return self.stream.start_call(call, f"{group}, from {ends[0]} to {ends[1]}, tag {call.tag}", ends)
+
+
+def _reduce_op(op: str, given: dict[str, Any]) -> str:
+    if "op" not in known_calls()[op][0]:
+        return ""
+    chosen = given.get("op", dist.ReduceOp.SUM)
+    return str(getattr(getattr(chosen, "op", chosen), "name", ""))  # a ReduceOp instance holds the member
 
 
 def _peer(given: dict[str, Any], name: str) -> int | None:

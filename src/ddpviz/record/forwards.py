@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.internals import ddp, graph, modes
-from ddpviz.internals.tensors import finite, is_readable, sample, unwatched
+from ddpviz.internals.tensors import finite, is_capturing, is_readable, sample, unwatched
 from ddpviz.record import new_nodes, saved_tensors
 from ddpviz.record.names import Model
 from ddpviz.record.state import RunningModule, State
@@ -47,6 +47,8 @@ class ForwardHooks:
             running.cleanup = ExitStack()
             running.cleanup.enter_context(modes.hidden_from_fast_path(self._mode))
         state.modules.append(running)
+        if layer:
+            layer.has_run = True
         if isinstance(module, torch.jit.ScriptModule):
             state.stream.cannot_see("torchscript")
         # A forward inside backward is a checkpoint's recomputation, not a call by the user.
@@ -106,6 +108,8 @@ def record(state: State, module: nn.Module, model: Model, through: Any, no_sync:
     # With `model.module.encode(x)`, the line that bypasses the wrapper is the caller of `encode`.
     where = state.stream.here(is_inside=is_layer if through == "bypass" else None)
     model.awaits_normalisation = True
+    if is_capturing():
+        state.stream.cannot_see("cuda-graph")
     if grad_enabled := torch.is_grad_enabled():
         model.last_forward = where
         model.last_route = "no_sync" if no_sync else "ddp" if through == "ddp" else "bypass"

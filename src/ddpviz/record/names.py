@@ -1,8 +1,9 @@
 """Gives models and tensors the names that their author would use."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any, Literal
 from weakref import WeakKeyDictionary, ref
 
@@ -10,6 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from ddpviz.internals import modes
 from ddpviz.internals.tensors import own_tensors, storage_of
+from ddpviz.record.user_code import user_line, variables_for
 from ddpviz.trace.events import TensorId, Where
 
 
@@ -32,6 +34,7 @@ class Layer:
 
     model: Model
     path: str
+    has_run: bool = False
 
     def child(self, name: str) -> str:
         return f"{self.path}.{name}" if self.path and name else self.path or name
@@ -57,16 +60,15 @@ class Names:
         self.layers: WeakKeyDictionary[nn.Module, Layer] = WeakKeyDictionary()
         self._members: WeakKeyDictionary[UntypedStorage, dict[int, ModelTensor]] = WeakKeyDictionary()
         self._others: WeakKeyDictionary[UntypedStorage, TensorId] = WeakKeyDictionary()
-        self._classes: Counter[str] = Counter()
+        self._labels: set[str] = set()
+        self._numbers: defaultdict[str, Iterator[int]] = defaultdict(lambda: count(2))
         self._serials = count(1)
 
     def name_model(self, module: nn.Module, wrapped: bool = False) -> Layer:
         """Name a module's layers and tensors, or bring their names up to date."""
         top = self.layers.get(module)
         if top is None or (wrapped and top.path and not top.model.wrapped):
-            kind = type(modes.uncompiled(module)).__name__
-            self._classes[kind] += 1
-            top = Layer(Model(kind if self._classes[kind] == 1 else f"{kind} #{self._classes[kind]}"), "")
+            top = Layer(Model(self._new_label(module, wrapped)), "")
         top.model.wrapped |= wrapped
         for path, inner in module.named_modules():
             known = self.layers.get(inner)
@@ -75,6 +77,17 @@ class Names:
                 self.layers[inner] = Layer(top.model, top.child(path))
             self.name_members(inner)
         return top
+
+    def _new_label(self, module: nn.Module, wrapped: bool) -> str:
+        """The class's name. If that is taken, the model's variable, or else the line that wraps or calls it."""
+        label = kind = type(modes.uncompiled(module)).__name__
+        if label in self._labels:
+            lines = [f"{kind} (line {where.line})"] if (where := user_line()) else []
+            numbered = (f"{kind} #{number}" for number in self._numbers[kind])
+            labels = chain(variables_for(module, is_being_assigned=wrapped), lines, numbered)
+            label = next(label for label in labels if label not in self._labels)
+        self._labels.add(label)
+        return label
 
     def name_members(self, module: nn.Module) -> None:
         layer = self.layers.get(module)

@@ -40,17 +40,17 @@ def after_operation(state: State, op: str, result: Any, first_node: int, args: A
         if state.deferred_bytes > MAX_DEFERRED_BYTES or len(state.deferred) > MAX_DEFERRED_OPERATIONS:
             read_deferred(state)
     else:
-        _read(state, graph.nodes_behind(result, since=first_node), origin, can_read)
+        _read(state, graph.new_nodes(result, first_node), origin, can_read)
 
 
 def _read(state: State, nodes: list[graph.Node], origin: Origin, can_read: bool = True) -> None:
     for node in nodes:
-        if node.next_functions:
-            node.metadata[ORIGIN] = origin
-            if can_read and (
-                saves := saved_tensors.record(state, graph.saved_tensors(node), node.name(), origin)
-            ):
-                saved_tensors.attach(state, node, saves)
+        # Each thread numbers its own nodes, and a GPU's backward has its own thread. So an old node
+        # can have the number of a new one.
+        is_new = node.next_functions and node.metadata.setdefault(ORIGIN, origin) is origin
+        tensors = graph.saved_tensors(node) if is_new and can_read else None
+        if tensors and (saves := saved_tensors.record(state, tensors, node.name(), origin)):
+            saved_tensors.attach(state, node, saves)
 
 
 def _defer(state: State, args: Any, result: Any, first_node: int, origin: Origin) -> bool:
@@ -58,8 +58,10 @@ def _defer(state: State, args: Any, result: Any, first_node: int, origin: Origin
     node: graph.Node = result.grad_fn if type(result) is Tensor else None
     if node is None:
         return False
+    # An in-place ReLU writes to what a BatchNorm has returned, and that must not cost a reading of its node.
+    may_save_result = graph.number(node) != first_node or not graph.saves_only_arguments(node.__class__)
     try:
-        for value in (result, *args):
+        for value in (result, *args) if may_save_result else args:
             kind = type(value)
             if kind is Tensor or kind is nn.Parameter:
                 storage = value.untyped_storage()
@@ -79,7 +81,7 @@ def read_deferred_at(state: State, storage: UntypedStorage) -> None:
     """Read the deferred operations that may have saved this storage."""
     for first_node in state.deferred_by_storage.pop(storage_key(storage), ()) if state.deferred else ():
         if operation := state.deferred.pop(first_node, None):
-            _read(state, graph.by_age(graph.walk([operation[0]], since=first_node)), operation[1])
+            _read_operation(state, first_node, *operation)
 
 
 def read_deferred(state: State, freed_roots: Any = None) -> None:
@@ -92,7 +94,11 @@ def read_deferred(state: State, freed_roots: Any = None) -> None:
         freed = graph.walk_from(freed_roots)
         for first_node, (node, origin) in deferred.items():
             if node not in freed:
-                _read(state, graph.by_age(graph.walk([node], since=first_node)), origin)
+                _read_operation(state, first_node, node, origin)
+
+
+def _read_operation(state: State, first_node: int, last: graph.Node, origin: Origin) -> None:
+    _read(state, graph.by_age(graph.walk([last], range(first_node, graph.number(last) + 1))), origin)
 
 
 def before_in_place(state: State, op: str, func: Any, args: Any, kwargs: Any) -> Callable[[], None] | None:
@@ -139,4 +145,5 @@ def read_custom(state: State) -> None:
         if graph.is_still_saving(node):
             state.custom_nodes.append((reference, origin))
         elif graph.is_in_a_graph(node):
+            node.metadata[ORIGIN] = origin
             _read(state, [node], origin)

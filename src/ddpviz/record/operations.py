@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -180,18 +181,30 @@ def _targets(op: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _warn_at_users_line(show: Callable[[Any], None], warning: Any) -> None:
-    """Python blames this file for torch's warnings, because it calls torch. Blame the original caller."""
-    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    handlers = [at for at, frame in enumerate(frames) if frame.f_code.co_name == "__torch_function__"]
-    if warning.filename != __file__ or not handlers:
+    """Python blames the recorder for torch's warnings, because it calls torch. Blame the original caller."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
+    place = warning.filename, warning.lineno
+    at = next(
+        (at for at, frame in enumerate(frames) if (frame.f_code.co_filename, frame.f_lineno) == place), None
+    )
+    if at is None or not _is_ours(frames[at]):
         return show(warning)
-    globals().pop(
+    frames[at].f_globals.pop(
         "__warningregistry__", None
-    )  # or the same warning from another line would count as a repeat
-    at = next((at for at in handlers if frames[at].f_globals is globals()), handlers[0]) + 1
-    if frames[at].f_code.co_name == "handle_torch_function":
-        at += 2  # also skip the Python function that came here through it, which the mode has called again
+    )  # or the same from another line would count as a repeat
+    while at < len(frames) - 1 and _is_ours(frames[at]):
+        at += 1
+        if frames[at].f_code.co_name == "handle_torch_function":
+            at += (
+                2  # also skip the Python function that came here through it, which the mode has called again
+            )
     caller = frames[min(at, len(frames) - 1)]
     file, module = caller.f_code.co_filename, caller.f_globals.get("__name__")
     registry = caller.f_globals.setdefault("__warningregistry__", {})
     warnings.warn_explicit(warning.message, warning.category, file, caller.f_lineno, module, registry)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith(
+        ("ddpviz.record", "ddpviz.internals", "ddpviz.emulate")
+    )

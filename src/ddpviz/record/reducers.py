@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.internals import ddp, graph, groups
-from ddpviz.internals.tensors import sample, storage_of, unwatched
+from ddpviz.internals.tensors import is_capturing, sample, storage_of, unwatched
 from ddpviz.record.names import Model
 from ddpviz.record.state import ReducerState, RunningBackward, State
 from ddpviz.trace.events import AllReduce, Reduction, TensorId, Unsynced, Waiting, Where
@@ -26,6 +26,7 @@ def follow(
     """Start to follow a wrapper. For a known one, add the parameters that have become trainable."""
     if is_new := wrapper not in state.reducers:
         state.reducers[wrapper] = ReducerState(model, saw_wrap, groups.describe(wrapper.process_group))
+        state.reducers[wrapper].names = {name for name, _ in wrapper.module.named_parameters()}
         model.awaits_averaging = saw_wrap and wrapper.process_group.size() > 1
     reducer = state.reducers[wrapper]
     for name, parameter in wrapper.module.named_parameters():
@@ -208,4 +209,4 @@ def _why_none_arrived(reducer: ReducerState, name: str) -> tuple[str, Where | No
 def _has_gradient(parameter: Tensor) -> bool:
     if (gradient := parameter.grad) is None or storage_of(parameter) is None:
         return False
-    return gradient.is_sparse or bool(gradient.any())
+    return gradient.is_sparse or (not is_capturing() and bool(gradient.any()))

@@ -81,7 +81,8 @@ class ReducerState:
 
     def __init__(self, model: Model, saw_wrap: bool, group: tuple[str, tuple[int, ...] | None]) -> None:
         self.model, self.saw_wrap, self.group = model, saw_wrap, group
-        self.parameters: dict[str, Tensor] = {}
+        self.names: set[str] = set()  # of all the parameters that the model had at first
+        self.parameters: dict[str, Tensor] = {}  # those that are trainable, or have been
         self.hooks: dict[str, tuple[Node, Any]] = {}
         self.frozen_at_wrap: set[str] = set()  # DDP never averages these, even once they are unfrozen
         self.armed = False  # a forward has told the reducer to expect gradients
@@ -95,9 +96,16 @@ class ReducerState:
         self.local_gradient: Values = []  # of arrived[0], before it is averaged
 
 
+class Fingerprint(NamedTuple):
+    projection: float | None = None
+    norm: float | None = None
+    nans: int = 0
+    infinities: int = 0
+
+
 @dataclass
 class ParameterSet:
-    """Parameters that are updated together, and so are fingerprinted together."""
+    """Parameters that are updated together, followed by the frozen parameters of the same wrapped models."""
 
     history: History
     tensors: list["ref[Tensor]"]
@@ -146,6 +154,10 @@ class State:
         # Fingerprints of the weights (fingerprints.py).
         self.parameter_sets: dict[tuple[int, ...], ParameterSet] = {}
         self.histories = 0
+        self.frozen: dict[
+            TensorId, tuple[int, Fingerprint]
+        ] = {}  # by parameter: a version and its fingerprint
+        self.epochs = 0  # times that a DataLoader reached its end, with steps since its start
         self.written: dict[TensorId, list[Where]] = {}  # lines that wrote since the last fingerprint
 
     def origin(self, op: str) -> Origin:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ddpviz.internals.patching import patched
+from ddpviz.internals.tensors import is_capturing, unwatched
 
 # An optimizer may be stepped seldom, or never. The others wait for it until one has this many more steps.
 EXTRA_STEPS = 20
@@ -65,11 +66,19 @@ def step_limit(limit: int | None) -> Iterator[None]:
 
     def after_step(optimizer: Optimizer, *_: object) -> None:
         parameters = parameters_of(optimizer)
-        if counts.are_trained(parameters) and counts.is_over(counts.count(parameters)):
+        is_counted = counts.are_trained(parameters) and not was_skipped(optimizer)
+        if is_counted and counts.is_over(counts.count(parameters)):
             raise StepLimit
 
     with patched(Optimizer, "__init__", counts.construct), register_optimizer_step_post_hook(after_step):
         yield
+
+
+def was_skipped(optimizer: Optimizer) -> bool:
+    """For a hook of `step`. After an overflow, GradScaler still calls a fused optimizer, which then does nothing."""
+    found_inf = getattr(optimizer, "found_inf", None)
+    with unwatched():
+        return found_inf is not None and not is_capturing() and bool(found_inf)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -12,6 +12,7 @@ from ddpviz.trace.weights import History, Reading
 KEPT_STEPS = 20
 KEPT_EVENTS = 30_000
 KEPT_CALLS = 2_000
+KEPT_FIRST_REDUCTIONS = 500
 # These limit what is kept from steps before the latest ones.
 KEPT_EVIDENCE = 2_000
 KEPT_WHOLE_STEPS = 10
@@ -27,6 +28,7 @@ class EventLog:
         self.dropped = 0
         self._calls: deque[ev.Waiting] = deque(maxlen=KEPT_CALLS)
         self._new_shapes: list[ev.Waiting] = []
+        self._first_reductions: list[ev.Waiting] = []
         self._weights: dict[int, History] = {}
         self._recent: deque[ev.AnyEvent] = deque()
         self._earlier: list[ev.AnyEvent] = []
@@ -38,7 +40,7 @@ class EventLog:
         """Continue the log that `fill` wrote into `rank`."""
         self.dropped, self.waiting = rank.dropped, rank.waiting
         self._calls.extend(rank.calls)
-        self._new_shapes = list(rank.new_shapes)
+        self._new_shapes, self._first_reductions = list(rank.new_shapes), list(rank.first_reductions)
         self.extend([*rank.weights, *rank.events])
 
     def extend(self, messages: Iterable[ev.Message]) -> None:
@@ -66,6 +68,7 @@ class EventLog:
         rank.events, rank.calls = [*self._earlier, *self._recent], list(self._calls)
         rank.weights, rank.new_shapes = list(self._weights.values()), list(self._new_shapes)
         rank.dropped, rank.waiting = self.dropped, self.waiting
+        rank.first_reductions = list(self._first_reductions)
         return rank
 
     def _add_call(self, call: ev.Waiting) -> None:
@@ -75,6 +78,8 @@ class EventLog:
                 call.shapes = last.shapes  # one copy, however many calls are kept
             elif len(self._new_shapes) < KEPT_CALLS:
                 self._new_shapes.append(call)
+        elif call.reduce_op and len(self._first_reductions) < KEPT_FIRST_REDUCTIONS:
+            self._first_reductions.append(call)
         self._calls.append(call)
 
     def _note(self, event: ev.Event) -> None:

@@ -338,7 +338,14 @@ class Unrecorded(Event, tag="blind"):
     """The program used a feature that the recorder cannot see into, or was stopped too early."""
 
     feature: Literal[
-        "compile", "fsdp", "saved-tensor-hooks", "torchscript", "functorch", "threads", "idle-optimizer"
+        "compile",
+        "fsdp",
+        "saved-tensor-hooks",
+        "torchscript",
+        "functorch",
+        "threads",
+        "cuda-graph",
+        "idle-optimizer",
     ]
 
 
@@ -383,6 +390,7 @@ class Waiting(Struct, tag_field="kind", tag="waiting", omit_defaults=True):
     tag: int = 0
     covers: list[str] = []  # for `join()`: the models whose collectives it answers
     evaluates: bool = False  # it comes before a forward in eval mode or under no_grad
+    reduce_op: str = ""  # such as "SUM", for the user's own call that reduces
 
 
 class Called(Struct, tag_field="kind", tag="called"):

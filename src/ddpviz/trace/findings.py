@@ -17,6 +17,7 @@ Cause = Literal[
     "collective-mismatch",
     "unsynced-gradients",
     "ranks-diverge",
+    "non-finite-weights",
     "recomputation-differs",
 ]
 Severity = Literal["error", "wrong", "note"]

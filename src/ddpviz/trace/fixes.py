@@ -78,6 +78,7 @@ _ADVICE = {
     # For collectives.
     "module-alone": "Where only some ranks run the model, as in validation, call `model.module(...)`.",
     "same-arguments": "Make `src`, `dst` and `tag` agree between the ranks that take part.",
+    "same-reduction": "Pass the same `op` on every rank, and make such calls in the same order.",
     "join-everywhere": "Enter `with model.join():` on every rank.",
     "same-collectives": "Make every rank reach the same collectives, in the same order.",
     "same-backwards": "Make every rank call backward on the model's loss for the same batches. "
@@ -87,7 +88,8 @@ _ADVICE = {
     "collectives-after-join": "Move your own collectives out of the `join()` block: add up on each rank, "
     "and reduce once after it.",
     "same-groups": "Call new_group on every rank, with the same lists of ranks in the same order.",
-    "start-both": "Use isend and irecv. Start both first, and only then wait for them.",
+    "start-both": "Start both calls together with `dist.batch_isend_irecv`, and only then wait for them. "
+    "Separate calls of isend and irecv can still deadlock under NCCL.",
     "same-model": "Build the same model on every rank, from sizes that do not depend on its own data.",
     "same-sizes": "Give it the same size on every rank: allocate the largest once, or pad it.",
     "plain-attribute": "If it is each rank's own, make it a plain attribute instead of a buffer.",
@@ -107,6 +109,13 @@ _ADVICE = {
     "same-steps": "Make every rank step for the same batches. To skip a step, agree on it with all_reduce first.",
     "same-update": "After backward, treat `.grad` alike on every rank. "
     "If you load an optimizer's state, load it on all.",
+    # For weights that become NaN or infinite.
+    "lower-rate": "Lower the learning rate.",
+    "finite-loss": "Find the operation that gives the first NaN or infinity, and keep its input in range. "
+    "`torch.autograd.set_detect_anomaly(True)` names it.",
+    "skip-non-finite": "If only a few batches cause it, step only when the norm that `clip_grad_norm_` returns "
+    "is finite.",
+    "optimizer-settings": "Check the optimizer's learning rate and `eps`. With float16 weights, 1e-8 rounds to zero.",
 }
 
 # What else changes when a fix is applied.
@@ -126,6 +135,7 @@ _COSTS = {
     "no-checkpoint": "Its activations then stay in memory.",
     "autocast-without-cache": "Each use of a weight then casts it again.",
     "module-alone": "It sends nothing.",
+    "skip-non-finite": "The gradients are averaged, so all ranks skip the same steps.",
 }
 
 FIXES = {id: Fix(id, _ADVICE.get(id, ""), _COSTS.get(id, "")) for id in COMPARED | _ADVICE}

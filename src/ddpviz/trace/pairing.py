@@ -111,6 +111,19 @@ def unequal_buffers(ranks: Sequence[RankTrace]) -> Round | None:
     return None
 
 
+def unlike_reductions(ranks: Sequence[RankTrace]) -> list[Round]:
+    """The rounds in which the ranks made one collective with different reductions. No backend checks that."""
+    met: dict[tuple[str, int], dict[int, Waiting]] = defaultdict(dict)
+    for rank in ranks:
+        for call in (*rank.first_reductions, *rank.calls):
+            if call.reduce_op:
+                met[call.channel, call.number][rank.rank] = call
+    unlike = (
+        Round(calls, []) for calls in met.values() if len({call.reduce_op for call in calls.values()}) > 1
+    )
+    return [found for found in unlike if found.is_met]
+
+
 def deadlock(
     ranks: Sequence[RankTrace], all_rounds: list[Round], returns_early: bool = False
 ) -> dict[int, Round]:

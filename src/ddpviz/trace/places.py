@@ -48,7 +48,7 @@ class TensorId(Struct, frozen=True, omit_defaults=True):
 
     name: str  # as named_parameters or named_buffers gives it; for an activation, what made it
     role: Literal["parameter", "buffer", "activation", "input"]
-    module: str | None = None  # which model: its class name, with " #2" for the second of a class
+    module: str | None = None  # which model: its class name, or for a second of that class its variable
     serial: int = 0  # tells apart activations and inputs of one name
 
     @property

@@ -28,13 +28,14 @@ class RankTrace(Struct, kw_only=True):
     weights: list[History] = []
     calls: list[Waiting] = []  # its latest collective and point-to-point calls, DDP's own among them
     new_shapes: list[Waiting] = []  # each buffer broadcast whose shapes were not those of the one before
+    first_reductions: list[Waiting] = []  # its first calls that have a `reduce_op`
     waiting: Waiting | None = None  # the collective that it never left
 
 
 class Trace(Struct, kw_only=True):
     torch_version: str
     world_size: int
-    backend: str  # "gloo" or "nccl"
+    backend: str  # "gloo" or "nccl"; under `watch` it may also be a mix, such as "cpu:gloo,cuda:nccl"
     buffer_sync: BufferSync  # how the broadcast behaved in this run
     emulated: bool = False  # True where the installed torch does the other thing
     emulated_gpus: bool = False  # True where the program was shown GPUs, and ran on the CPU
@@ -60,13 +61,21 @@ class Trace(Struct, kw_only=True):
         return self.failed.error if self.failed else None
 
     @property
+    def uses_nccl(self) -> bool:
+        """A group may have a backend for each kind of device. Older traces have "undefined" for such a group."""
+        is_on_gpu = any(rank.device.startswith("cuda") for rank in self.ranks)
+        return "nccl" in self.backend.lower() or (self.backend == "undefined" and is_on_gpu)
+
+    @property
     def setup(self) -> str:
         """What ran, in a line. Every view shows it, so that no emulation goes unlabelled."""
         devices = {rank.device for rank in self.ranks}
         gpus = "a GPU each" if len(devices) == len(self.ranks) else "shared GPUs"
         hardware = "CPU" if devices <= {"cpu"} else gpus
         hardware = "CPU (the GPUs are emulated)" if self.emulated_gpus else hardware
-        backend = {"gloo": "Gloo", "nccl": "NCCL"}.get(self.backend, self.backend)
+        backend = {"gloo": "Gloo", "nccl": "NCCL", "cpu:gloo,cuda:nccl": "Gloo and NCCL"}.get(
+            self.backend, self.backend
+        )
         behaviour = {"bump": "as up to torch 2.11", "preserve": "as from torch 2.12"}[self.buffer_sync]
         origin = "emulated" if self.emulated else "torch's own"
         ranks = "1 rank" if self.world_size == 1 else f"{self.world_size} ranks"

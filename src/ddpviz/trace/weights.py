@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ddpviz.trace.places import TensorId, Values, Where
 
-MAX_NUMBERS = 200_000  # for one set of parameters; past it, only every second reading is kept, and so on
+MAX_NUMBERS = 400_000  # for one set of parameters; past it, only every second reading is kept, and so on
 FIRST_KEPT = 20
 
 
@@ -16,6 +16,9 @@ class Parameter(Struct, omit_defaults=True):
     # "beside": outside DDP, but in one optimizer or one backward with a wrapped model. "apart": neither.
     place: Literal["wrapped", "beside", "apart", "ignored"]
     group: tuple[int, ...] | None = None  # the ranks that DDP averages it over, where those are not all
+    param_group: int = 0  # its place in the optimizer's `param_groups`
+    frozen: bool = False  # it is not in this optimizer. It was frozen when its model was wrapped
+    unused: bool = False  # it is frozen, and its layer had not run by the first step
 
 
 class Reading(Struct, tag_field="kind", tag="reading", omit_defaults=True):
@@ -33,9 +36,19 @@ class Reading(Struct, tag_field="kind", tag="reading", omit_defaults=True):
     index: int = 0  # of the latest event at that moment
     joins: int = 0  # `join()` blocks that had ended
     backwards: int = 0  # backward passes that DDP had averaged
-    rates: list[float] = []  # the optimizer's learning rates
+    rates: Values = []  # the optimizer's learning rates
     sent: int = 0  # bytes in the user's own collectives since the reading before
     writes: dict[int, list[Where]] = {}  # by a parameter's position: the lines that wrote to it
+    # By a parameter's position: its numbers of NaNs and of infinities. Its fingerprint has constants in their place.
+    non_finite: dict[int, tuple[int, int]] = {}
+    # At a step, the fingerprint of each gradient. None where there is none, or where it is not finite.
+    gradients: Values = []
+    gradient_norms: Values = []
+    finite_gradients: bool = True  # of the parameters in `non_finite`
+    settings: list[
+        dict[str, str]
+    ] = []  # of each parameter group, such as weight_decay; in the first steps only
+    epochs: int = 0  # times that a DataLoader had reached its end, with steps since its start
 
     @property
     def moment(self) -> tuple[int, int, bool]:
@@ -61,7 +74,7 @@ class History(Struct, tag_field="kind", tag="history", omit_defaults=True):
             while readings and readings[-1].moment[:2] == last:
                 readings.pop()
         readings.append(reading)
-        if len(readings) > 10 * FIRST_KEPT and len(readings) * (2 * len(self.parameters) + 20) > MAX_NUMBERS:
+        if len(readings) > 10 * FIRST_KEPT and len(readings) * (4 * len(self.parameters) + 40) > MAX_NUMBERS:
             self.stride *= 2
             kept = {each.moment[:2] for each in readings if self._keeps(each)} | {reading.moment[:2]}
             self.readings = [each for each in readings if each.moment[:2] in kept]

@@ -13,7 +13,12 @@ from ddpviz.views.scenes import Tone, wrapped
 MAX_TEXT = 4000
 
 _ASCII = str.maketrans({"…": "...", "×": "x", "“": '"', "”": '"'})  # not every console can show these
-_DIVERGED = "ranks-diverge"
+# The label and the headline of a silent fault that is not a wrong gradient.
+_NOT_GRADIENTS = {
+    "ranks-diverge": ("Ranks diverge", "Ran, but the ranks diverged"),
+    "non-finite-weights": ("Weights not finite", "Ran, but weights became NaN or infinite"),
+    "collective-mismatch": ("Wrong result", "Ran, but a collective gave a wrong result"),
+}
 _SEVERITIES: dict[str, tuple[Tone, str]] = {
     "error": ("bad", "Cause"),
     "wrong": ("warn", "Wrong gradients"),
@@ -61,7 +66,8 @@ def build_report(trace: ParsedTrace, diagnosis: Diagnosis) -> Report:
 
 def _shown(finding: Finding) -> ShownFinding:
     tone, label = _SEVERITIES[finding.severity]
-    label = "Ranks diverge" if finding.cause == _DIVERGED else label
+    if finding.severity == "wrong" and finding.cause in _NOT_GRADIENTS:
+        label = _NOT_GRADIENTS[finding.cause][0]
     return ShownFinding(tone, label, finding.summary, finding.explanation, finding.remedies)
 
 
@@ -85,7 +91,9 @@ def _headline(trace: ParsedTrace, diagnosis: Diagnosis) -> tuple[Tone, str]:
     if backward_raised or any(finding.severity == "error" for finding in findings):
         return "bad", "Raised an error, which your code caught"
     if wrong := [finding.cause for finding in findings if finding.severity == "wrong"]:
-        return "warn", "Ran, but the ranks diverged" if wrong[0] == _DIVERGED else "Ran, with wrong gradients"
+        return "warn", _NOT_GRADIENTS[wrong[0]][1] if wrong[
+            0
+        ] in _NOT_GRADIENTS else "Ran, with wrong gradients"
     if not any(rank.events for rank in trace.ranks):
         return "info", "Ran, but nothing was checked"
     if (trace.world_size > 1 or trace.backend == "no backend") and not diagnosis.saw_ddp:

@@ -16,7 +16,7 @@ assert failed.trace.code(write.where) == "same_mr = to_mr(encoder(real_mr))"
 overwritten = {}
 for conflict in conflicts:
     overwritten.setdefault(conflict.save.tensor.module, set()).add(conflict.save.call)
-assert overwritten == {"Encoder": {3, 4, 5, 6, 7}, "Decoder": {2, 3}, "Decoder #2": {2, 3}}
+assert overwritten == {"Encoder": {3, 4, 5, 6, 7}, "Decoder": {2, 3}, "to_mr": {2, 3}}
 assert [distance > 0 for distance in moved] == [False] + [True] * 6
 
 # The reply, with both of its changes.

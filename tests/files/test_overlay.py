@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,29 @@ def test_caches_are_written_and_nothing_beside_them(redirected, tmp_path):
             open(f"../{{name}}", "w").close()
     """)
     assert [name for name in kept + others if (tmp_path / name).exists()] == kept
+
+
+def test_a_checkpoint_under_a_caches_variable_is_left_alone(redirected):
+    os.makedirs("../disk/runs")
+    Path("../disk/runs/last.pt").write_text("kept")
+    time.sleep(0.05)  # the clock of a file system moves in steps
+    redirected("os.environ['HF_DATASETS_CACHE'] = '../disk'; open('../disk/runs/last.pt', 'w').write('new')")
+    assert Path("../disk/runs/last.pt").read_text() == "kept"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs cp")
+def test_a_copy_into_a_new_folder_and_a_script_that_was_just_written(redirected):
+    Path("train.py").write_text("print('ran')")
+    os.mkdir("runs")
+    printed = redirected("""
+        import subprocess
+        os.mkdir("runs/a")
+        assert os.system("cp *.py runs/a") == 0
+        subprocess.check_call(["cp", "train.py", "runs/a/copy.py"])
+        print(*sorted(os.listdir("runs/a")), flush=True)
+        subprocess.check_call([sys.executable, "runs/a/copy.py"])
+    """)
+    assert printed == ["copy.py", "train.py", "ran"] and os.listdir("runs") == []
 
 
 def test_a_large_file_is_renamed_without_a_copy_and_a_change_to_it_is_refused(redirected):

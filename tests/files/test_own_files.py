@@ -157,10 +157,12 @@ def test_libraries_that_write_from_native_code(write):
 
 def test_a_writer_out_of_reach_is_named_before_any_fix_is_tried(write, capfd):
     Path("best.pt").write_text("old")
-    write("rank or os.system('echo run >> best.pt')")
+    write(
+        each_step="rank or step or os.system('echo run >> best.pt')"
+    )  # which a run that fails never reaches
     assert main(["compare", "--buffer-sync", "bump", "train.py"]) == 2
     assert "best.pt changed" in capfd.readouterr().err and Path("best.pt").read_text().count("run") == 1
-    limits = ddpviz.explain("train.py", max_steps=1, buffer_sync="preserve").limits
+    limits = ddpviz.explain("train.py", max_steps=2, buffer_sync="preserve").limits
     assert FILES_NOT_KEPT not in limits and "best.pt changed" in limits[-1]
 
 

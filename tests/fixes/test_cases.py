@@ -33,7 +33,7 @@ def line_of(run, finding):
     [
         ("resnet", "layer4.2.bn3.", "second = model(images)"),
         ("gan", "6.", "on_fake = discriminator(fake.detach())"),
-        ("triplet3d", "blocks.2.4.", "positive = model(positives)"),
+        ("triplet3d", "blocks.4.4.", "positive = model(positives)"),
         ("early-exit", "exit2.0.1.", "final = model(images, exit=3)"),
         ("cyclegan", "layer4.downsample.1.", "mr_code = encoder(mr)"),
     ],

@@ -16,7 +16,7 @@ from ddpviz.comparison.programs import compare_fixes
 # Each word among its arguments switches one part on.
 PROGRAM = """\
 import random, sys
-import torch, torch.distributed as dist
+import torch, torch.distributed as dist, torch.utils.checkpoint
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -44,6 +44,11 @@ class Shuffled(torch.autograd.Function):
 net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 4))
 if has("gpu"):
     net[0].forward = lambda x: Shuffled.apply(x, net[0].weight) + net[0].bias
+if has("checkpoint"):
+    net[1].forward = lambda x: torch.utils.checkpoint.checkpoint(nn.BatchNorm1d.forward, net[1], x, use_reentrant=False)
+if has("graph"):
+    net.register_forward_pre_hook(lambda net, inputs: inputs[:1])
+graph = [torch.sparse_coo_tensor([[0], [1]], [1.0], (10**6, 10**6))] * has("graph")
 dtype = torch.bfloat16 if has("all-bf16") else torch.float32
 model = DDP(net.to(dtype), broadcast_buffers=not has("flag"))
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=has("scaler"), maximize=has("ascent"))
@@ -63,7 +68,7 @@ for step in range(1, 100):
     optimizer.zero_grad()
     model.require_backward_grad_sync = not has("local")
     with autocast:
-        loss = (model(x) - x[:, :4]).square().mean()
+        loss = (model(x, *graph) - x[:, :4]).square().mean()
     if has("each"):
         loss.backward()
         loss = 0
@@ -90,7 +95,7 @@ def compared(*words, **options):
     return ddpviz.compare("train.py", *words, **{"buffer_sync": "bump"} | options)
 
 
-@pytest.mark.parametrize("part", ["attack", "scaler", "gpu"])
+@pytest.mark.parametrize("part", ["attack", "scaler", "gpu", "checkpoint", "graph"])
 def test_a_healthy_program_is_told_so_within_three_runs(part, capfd):
     assert main(["compare", "--json", "--buffer-sync", "bump", "train.py", part]) == 0
     out, err = capfd.readouterr()
@@ -139,7 +144,7 @@ def test_data_that_a_spawning_script_draws_is_the_same_in_every_run():
         PROGRAM.replace('"gloo"', '"gloo", "tcp://127.0.0.1:1", rank=rank, world_size=2'), "    "
     )
     Path("train.py").write_text(
-        f"import torch\nSHIFT = torch.randn(8)\ndef work(rank):\n{body.replace('(model(x) -', '(model(x * SHIFT) -')}"
+        f"import torch\nSHIFT = torch.randn(8)\ndef work(rank):\n{body.replace('model(x,', 'model(x * SHIFT * random.random(),')}"
         "torch.multiprocessing.start_processes(work, nprocs=2, start_method='fork')"
     )
     runs = []
@@ -147,11 +152,26 @@ def test_data_that_a_spawning_script_draws_is_the_same_in_every_run():
     assert len(runs) == 2
 
 
+def test_spawned_ranks_that_seed_nothing_draw_different_numbers():
+    Path("train.py").write_text("""
+import random, numpy, torch, torch.distributed as dist
+def work(rank):
+    dist.init_process_group("gloo", "tcp://127.0.0.1:1", rank=rank, world_size=2)
+    drawn = [None, None]
+    dist.all_gather_object(drawn, {random.random(), numpy.random.rand()})
+    assert not drawn[0] & drawn[1]
+    torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))(torch.randn(2)).backward()
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work, nprocs=2)
+""")
+    assert not compared().needs_fix
+
+
 def test_a_verdict_says_how_far_it_reaches():
     compared("two", "rare", fixes=["original"], save="before.pt")
     headline = compared("two", "rare", "flag", against="before.pt").headline
     assert (
-        "in 23 steps" in headline and "the SGD that is made at train.py:34, which never stepped" in headline
+        "in 23 steps" in headline and "the SGD that is made at train.py:39, which never stepped" in headline
     )
     assert "maximize is True" in compared("two", "rare", "flag", "ascent", against="before.pt").headline
     with pytest.raises(ValueError, match="holds 3 steps, so 50 cannot"):

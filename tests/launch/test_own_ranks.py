@@ -328,7 +328,7 @@ def test_the_command_that_is_offered_instead_finds_the_fault(write, capfd, main_
     [
         "mp.spawn(train, nprocs=2)",
         "mp.spawn(train, nprocs=int(os.environ.get('WORLD_SIZE', 2)))",
-        "os.environ.get('LOCAL_RANK'); mp.spawn(train, nprocs=2)",
+        "os.environ.get('LOCAL_RANK'); time.sleep(4); mp.spawn(train, nprocs=2)",
         PROCESSES.format("fork", 0, ""),
         PROCESSES.format("fork", 1, "train(0)"),
     ],
@@ -353,7 +353,7 @@ def test_ranks_that_a_script_starts_get_its_own_variables_and_not_torchruns(writ
 
 def test_a_script_that_counts_computers_by_world_size_is_started_again_and_says_so(write):
     run = unchecked(write("mp.spawn(train, (2 * int(os.environ.get('WORLD_SIZE', 1)),), 2)"))
-    assert fault_of(run) == AT_FAULT and run.trace.world_size == 2 and "ran twice" in run.limits[-1]
+    assert fault_of(run) == AT_FAULT and run.trace.world_size == 2 and "ran more than once" in run.limits[-1]
 
 
 def test_a_rank_may_wait_for_another_before_it_joins(write):
@@ -362,4 +362,4 @@ def test_a_rank_may_wait_for_another_before_it_joins(write):
         while not os.path.exists("1"): time.sleep(0.01)
         train(int(os.environ["RANK"]))
     """
-    assert fault_of(unchecked(write(main))) == AT_FAULT
+    assert fault_of(unchecked(write(main), timeout=12)) == AT_FAULT

@@ -41,6 +41,12 @@ def switched_on(switches: Switches, follows: Trial | None, store: Store | None) 
     )
     first_seed = zlib.crc32(repr(process).encode())
     seed(first_seed)
+    if hasattr(os, "register_at_fork"):  # `random` would seed each fork from the system
+        forks = [0]
+        os.register_at_fork(
+            before=lambda: forks.append(len(forks)),
+            after_in_child=lambda: random.seed(first_seed + forks[-1]),
+        )
     optimizers: weakref.WeakKeyDictionary[Optimizer, str] = weakref.WeakKeyDictionary()
 
     def joined(rank: int) -> None:
@@ -65,6 +71,9 @@ def switched_on(switches: Switches, follows: Trial | None, store: Store | None) 
             observed.precision.add(f"autocast to {dtype or torch.get_autocast_dtype(device_type)}")
         make(context, device_type, dtype, enabled and not switches.widens, *args, **kwargs)
 
+    def note_checkpoint() -> None:
+        observed.skipped_checkpoints = True
+
     @never_compiled
     def copied(tensor: Tensor) -> Tensor:
         with unwatched():
@@ -81,7 +90,7 @@ def switched_on(switches: Switches, follows: Trial | None, store: Store | None) 
         wrappers.install(stack)
         stack.enter_context(recorder.installed())
         if switches.protects_saves:
-            stack.enter_context(without_checkpointing())
+            stack.enter_context(without_checkpointing(note_checkpoint))
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(copied, lambda tensor: tensor))
         if switches.widens:
             stack.enter_context(Widened(HALVES, torch.float32))
@@ -100,6 +109,9 @@ def switched_on(switches: Switches, follows: Trial | None, store: Store | None) 
                 observed.own_fault = "".join(traceback.format_exception(error))
             raise
         finally:
+            if observed.skipped_checkpoints:  # whose second forward updates running statistics again
+                for update in recorder.updates.values():
+                    update.buffers = None
             for optimizer, name in optimizers.items():
                 trained = [each for each in parameters_of(optimizer) if isinstance(each, nn.Parameter)]
                 if trained and not recorder.has_stepped(trained):

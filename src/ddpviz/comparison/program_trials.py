@@ -99,7 +99,7 @@ class Runner:
         cancel: threading.Event | None,
     ) -> None:
         self.program, self.series, self._announce, self._cancel = program, series, announce, cancel
-        self._runs = 0
+        self._runs, self._has_run_whole = 0, False
 
     def start(
         self,
@@ -127,11 +127,13 @@ class Runner:
             environment={"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")},
             subcommand="compare",
         )
-        if self._runs == 1 and (changed := self.series.changed_files()):
+        # A program that fails early has not come to its writes yet.
+        if not self._has_run_whole and (changed := self.series.changed_files()):
             raise CannotCompare(
                 f"{changed}\nSo nothing more was run. To go on, compare in a copy of the folder, with --keep-files."
             )
         if run.outcome == "ok":  # each fix that hangs costs a timeout, and a whole run shows what is enough
+            self._has_run_whole = True
             enough = max(_SHORTEST_TIMEOUT, 5 * (time.monotonic() - began))
             self.program = replace(self.program, timeout=min(self.program.timeout, round(enough)))
         observed: list[Observed] = [each for each in run.results if each is not None]

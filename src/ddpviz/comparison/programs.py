@@ -196,8 +196,11 @@ def reach_of(reference: Reference, idle_optimizers: list[str]) -> str:
         reach = f"in {listed(counts, 7)} steps of its optimizers"
     elif len(counts) > 1:
         reach += f" of each of {len(counts)} optimizers"
-    if not any(update.kind or update.moves for update in reference.trial.ranks[0].values()):
+    updates = reference.trial.ranks[0].values()
+    if not any(update.kind for update in updates):
         reach += ", by its gradients alone"
+    elif not any(update.buffers for update in updates):
+        reach += ", apart from the buffers, which activation checkpoints update twice"
     reach += f", to within {reference.tolerance:.0e}."
     if idle_optimizers:
         reach += f" That does not cover {listed(idle_optimizers)}, which never stepped. Raise --max-steps to reach it."

@@ -85,11 +85,19 @@ def distance(values: Tensor, reference: Tensor) -> float:
 def without_infinities(tensors: Sequence[Tensor]) -> list[Tensor]:
     """For buffers and outputs, in which an infinity or a NaN may be meant, as in a mask."""
     return [
-        tensor.detach().double().nan_to_num(0.5, 1e6, -1e6).clamp_(-1e30, 1e30)
-        if tensor.is_floating_point() and not tensor.is_sparse
-        else tensor
-        for tensor in tensors
+        values.double().nan_to_num(0.5, 1e6, -1e6).clamp_(-1e30, 1e30)
+        if values.is_floating_point()
+        else values
+        for values in map(stored_values, tensors)
     ]
+
+
+def stored_values(tensor: Tensor) -> Tensor:
+    """A sparse tensor, such as a graph's adjacency, may be far too large to make dense."""
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return tensor.coalesce().values()
+    return tensor.values() if "sparse" in str(tensor.layout) else tensor.to_dense()
 
 
 def _folded(tensor: Tensor, width: int) -> Tensor:

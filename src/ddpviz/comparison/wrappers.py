@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.comparison import layers
-from ddpviz.comparison.sketches import WEIGHT_WIDTH, Sketches
+from ddpviz.comparison.sketches import WEIGHT_WIDTH, Sketches, stored_values
 from ddpviz.comparison.trial import Updates, sketch_buffers
 from ddpviz.comparison.without_ddp import average_gradients, weigh_by_rank
 from ddpviz.internals import steering
@@ -95,6 +95,7 @@ class Observed:
     own_gradients: list[float] = field(default_factory=list)  # checksums, taken before any averaging
     precision: set[str] = field(default_factory=set)  # the types of the parameters and of autocast, in words
     uses_16_bits: bool = False
+    skipped_checkpoints: bool = False
     too_large: str | None = None
     own_fault: str | None = None  # the traceback, if a line of ddpviz raised
 
@@ -263,7 +264,7 @@ def _note_flat_input(noted: Wrapper, layer: nn.Module, inputs: tuple[Tensor, ...
 
 def _checksum(tensors: Iterable[Tensor]) -> float:
     """Of a few thousand evenly spaced values of each."""
-    values = (tensor.detach().to_dense().reshape(-1) for tensor in tensors if not tensor.is_nested)
+    values = (stored_values(tensor).reshape(-1) for tensor in tensors if not tensor.is_nested)
     samples = {str(at): each[:: 1 + len(each) // 4096] for at, each in enumerate(values)}
     rows = Sketches.of(samples, WEIGHT_WIDTH).rows.nan_to_num(0, 0, 0)
     return float(rows.abs().cumsum(1).sum())

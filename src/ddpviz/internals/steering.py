@@ -72,12 +72,16 @@ def _collectives() -> list[Any]:
 
 
 @contextmanager
-def without_checkpointing() -> Iterator[None]:
+def without_checkpointing(on_checkpoint: Callable[[], None]) -> Iterator[None]:
     """Both kinds of activation checkpoint become a plain call."""
-    plain_call = staticmethod(lambda function, preserve_rng_state, *args: function(*args))
+
+    def plain_call(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        on_checkpoint()
+        return function(*args)
+
     with (
-        replaced(checkpoint.CheckpointFunction, "apply", plain_call),
-        replaced(checkpoint._checkpoint_hook, "__enter__", lambda hook: None),
+        replaced(checkpoint.CheckpointFunction, "apply", staticmethod(plain_call)),
+        replaced(checkpoint._checkpoint_hook, "__enter__", lambda hook: on_checkpoint()),
         replaced(checkpoint._checkpoint_hook, "__exit__", lambda hook, *exception: None),
     ):
         yield

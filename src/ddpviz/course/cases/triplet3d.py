@@ -20,7 +20,9 @@ def block(inputs: int, outputs: int, stride: int) -> nn.Module:
 class Embedder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.blocks = nn.Sequential(block(1, 4, 2), block(4, 8, 2), block(8, 1024, 2))
+        self.blocks = nn.Sequential(
+            block(1, 4, 2), block(4, 8, 2), block(8, 8, 2), block(8, 16, 1), block(16, 1024, 1)
+        )
         self.head = nn.Sequential(nn.Linear(1024, 16), nn.LeakyReLU(), nn.Dropout(0.2), nn.Linear(16, 8))
 
     def forward(self, volumes: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 The user's files are never opened for writing, so there is nothing to put back after a kill.
 """
 
+from ddpviz.emulate.scratch_files.commands import redirect_commands
 from ddpviz.emulate.scratch_files.downloads import replay_downloads
 from ddpviz.emulate.scratch_files.libraries import redirect_libraries
 from ddpviz.emulate.scratch_files.overlay import Overlay
@@ -15,5 +16,6 @@ def redirect_writes(scratch: str, series: str) -> None:
     overlay = Overlay(scratch, series)
     redirect_standard_library(overlay)
     redirect_libraries(overlay)
+    redirect_commands(overlay)
     switch_off_trackers(scratch)
     replay_downloads(series)

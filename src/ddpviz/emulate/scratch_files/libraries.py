@@ -1,8 +1,10 @@
 """Libraries that open files from C++ or Rust. Each is given the path where the file really is."""
 
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
@@ -28,6 +30,7 @@ _WRITERS = (
     Argument("torch:profiler.profile.export_chrome_trace", 1, "path"),
     Argument("safetensors:serialize_file", 1, "filename"),
     Argument("tokenizers:Tokenizer.save", 1, "path"),
+    Argument("tokenizers:models.Model.save", 1, "folder"),
     Argument("torchvision.io.image:write_file", 0, "filename"),
     Argument("cv2:imwrite", 0, "filename"),
     Argument("pyarrow.parquet:ParquetWriter.__init__", 1, "where"),
@@ -47,6 +50,8 @@ def redirect_libraries(overlay: Overlay) -> None:
         mode = given(args, kwargs, 2, "mode") or "r"
         return overlay.for_reading(path) if mode == "r" else overlay.for_writing(path, keep=mode != "w")
 
+    # TensorBoard's own switch for writing from Python, and not through TensorFlow where that is installed.
+    sys.modules["tensorboard.compat.notf"] = ModuleType("tensorboard.compat.notf")
     changes: dict[Argument, Callable[..., str]] = {
         **dict.fromkeys(_READERS, read),
         **dict.fromkeys(_WRITERS, write),
@@ -69,7 +74,11 @@ def _if_path(change: Callable[..., str], value: Any, *call: Any) -> Any:
 
 def _sqlite(overlay: Overlay, database: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     if not database.startswith("file:"):
-        return database if database == ":memory:" else overlay.for_writing(database)
+        if database == ":memory:":
+            return database
+        for log in filter(os.path.exists, (f"{database}-wal", f"{database}-journal")):
+            overlay.for_writing(log)  # a job that was killed leaves its last rows there
+        return overlay.for_writing(database)
     address = urlsplit(database)
     if address.path in ("", ":memory:") or "mode=memory" in address.query:
         return database

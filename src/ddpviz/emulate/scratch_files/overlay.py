@@ -43,6 +43,8 @@ class Overlay:
             "/dev/shm": False
         }
         self._used_caches: set[str] = set()
+        with open(join(scratch, "began"), "ab") as file:
+            self._began = os.fstat(file.fileno()).st_mtime_ns
         # Any process that changes something writes new bytes here, so that the others forget `_folders`.
         with open(join(scratch, "changes"), "a+b") as file:
             file.write(bytes(8))
@@ -94,6 +96,10 @@ class Overlay:
         if place.source == place.path and _status(place.path):
             return place.path
         return self.for_writing(path)
+
+    def is_new_folder(self, path: str) -> bool:
+        place = self.find(path)
+        return place.is_written and os.path.isdir(path) and not _status(place.source)
 
     def working_folder(self) -> str:
         return self._unmirrored(real.getcwd())
@@ -226,10 +232,11 @@ class Overlay:
     def _is_direct(self, place: Place) -> bool:
         if place.is_direct or place.is_written or place.source != place.path:
             return place.is_direct
-        named = (self.find(os.path.expanduser(folder)).path for folder in cache_folders())
-        cache = cache_by_name(place.path) or next(
-            (each for each in named if is_inside(place.path, each)), None
-        )
+        cache = cache_by_name(place.path)
+        # A variable may name a whole disk, checkpoints and all. What was there before this run is left alone.
+        if not cache and not ((status := _status(place.path)) and status.st_ctime_ns < self._began):
+            named = (self.find(os.path.expanduser(folder)).path for folder in cache_folders())
+            cache = next((each for each in named if is_inside(place.path, each)), None)
         if not cache or is_inside(self._start, cache):
             return False
         if cache not in self._used_caches:

@@ -3,7 +3,6 @@
 import genericpath
 import io
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -49,7 +48,6 @@ def redirect_standard_library(overlay: Overlay) -> None:
         supported |= {stand_ins[original] for original in supported & stand_ins.keys()}
     _replace_everywhere(stand_ins)
     io.FileIO = _redirected_file_io(calls)  # type: ignore[misc, assignment]
-    subprocess.Popen.__init__ = wrapped(subprocess.Popen.__init__, calls.start_process)  # type: ignore[method-assign]
 
 
 class _StandIn:
@@ -167,11 +165,6 @@ class _Calls:
             return call(path)
         shown = "" if isinstance(path, int) else os.fspath("." if path is None else path)
         return _Entries(_Entry(name, shown, own) for name in self.listdir(real.listdir, path))
-
-    def start_process(self, call: Call, *args: Any, **kwargs: Any) -> None:
-        if folder := self._path(kwargs.get("cwd")):
-            kwargs["cwd"] = self._overlay.for_entering(folder)
-        call(*args, **kwargs)
 
     def _locate_and_call(self, locate: Call, call: Call, path: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (own := self._path(path, kwargs)) is None:

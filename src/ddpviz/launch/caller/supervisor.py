@@ -38,13 +38,12 @@ LINGER_AFTER_SUCCESS = 1.0
 LINGER_AFTER_FAILURE = 0.25
 GRACE = 3.0  # after a failure, for the other ranks to meet the same one
 STACK_WAIT = 2.0
-WAIT_FOR_PEERS = 3.0  # a first copy that knows its rank and is this long idle may be waiting for the others
 TICK = 0.05
 ECHO_EVERY = 0.5
 
 _STARTED_TWICE = (
     "The script starts its own ranks, but had read torchrun's variables. So it was started "
-    "again, and its first lines ran twice. To start it once, give it as a command: -- python SCRIPT"
+    "again, and its first lines ran more than once. To start it once, give it as a command: -- python SCRIPT"
 )
 
 
@@ -216,10 +215,11 @@ class _Attempt:
         if self._is_undecided:
             has_ended = first.ended_at is not None
             needs_no_peers = has_ended and not first.joined_at and (first.has_failed or not setup.read_rank)
+            may_wait_for_peers = setup.read_rank and self._idle(now) > self._job.timeout / 2
             if setup.own_ranks is not None or sizes or (needs_no_peers and self._held):
                 self._is_undecided = self._as_ranks = False
                 first.job.rank = None
-            elif first.joined_at or has_ended or (setup.read_rank and self._idle(now) > WAIT_FOR_PEERS):
+            elif first.joined_at or has_ended or may_wait_for_peers:
                 self._is_undecided = False
                 self._release(len(self._held))
         # It may have taken WORLD_SIZE for its number of computers, and would then wait for the others' ranks.

@@ -47,7 +47,7 @@ def fork_ahead(count: int) -> str | None:
         pid, line = _waiting.popitem()
         socket.send_fds(line, [b"!"], numbers)
         with Connection(line.detach()) as connection:
-            connection.send((numbers, words[-2], dict(os.environ)))
+            connection.send((numbers, words[-2], dict(os.environ), count - len(_waiting)))
         return pid
 
     multiprocessing.util.spawnv_passfds = wrapped(multiprocessing.util.spawnv_passfds, spawn)
@@ -68,7 +68,7 @@ def _wait_to_be_spawned(line: socket.socket) -> str:
 
     _, files, _, _ = socket.recv_fds(line, 1, MOST_FILES)
     with Connection(line.detach()) as connection:
-        numbers, code, variables = next(receive(connection), None) or os._exit(0)
+        numbers, code, variables, nth = next(receive(connection), None) or os._exit(0)
     # Each must have the number that it has in the parent, which another of them may have now.
     out_of_the_way = [fcntl.fcntl(file, fcntl.F_DUPFD, numbers[-1] + 1) for file in files]
     for file in files:
@@ -78,5 +78,7 @@ def _wait_to_be_spawned(line: socket.socket) -> str:
         os.close(file)
     os.environ.clear()
     os.environ.update(variables)
+    # A new interpreter has its name by the time it imports torch, and `compare` seeds it by that.
+    multiprocessing.current_process().name = f"SpawnProcess-{nth}"
     sys.argv = ["-c", "--multiprocessing-fork"]
     return str(code)

@@ -107,6 +107,7 @@ def test_a_healthy_program_is_told_so_within_three_runs(part, capfd):
 def test_such_a_program_with_the_fault_gets_its_fix(parts):
     table = compared("two", *parts, fixes=["sync-off", "group-norm"])
     assert (table.recommended, table["group-norm"].verdict) == ("sync-off", "changes-training")
+    assert table["sync-off"].weights_agree
 
 
 @pytest.mark.parametrize("precision", ["bf16", "all-bf16"])
@@ -143,8 +144,9 @@ def test_data_that_a_spawning_script_draws_is_the_same_in_every_run():
     body = textwrap.indent(
         PROGRAM.replace('"gloo"', '"gloo", "tcp://127.0.0.1:1", rank=rank, world_size=2'), "    "
     )
+    body = body.replace("model(x,", "model(x * SHIFT * random.random(),")
     Path("train.py").write_text(
-        f"import torch\nSHIFT = torch.randn(8)\ndef work(rank):\n{body.replace('model(x,', 'model(x * SHIFT * random.random(),')}"
+        f"import torch\nSHIFT = torch.randn(8)\ndef work(rank):\n{body}"
         "torch.multiprocessing.start_processes(work, nprocs=2, start_method='fork')"
     )
     runs = []

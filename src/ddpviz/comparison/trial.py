@@ -192,7 +192,8 @@ class UpdateRecorder:
             }
             update = update_of(named, scale)
             update.kind, update.settings = type(optimizer).__name__, list(settings.values())
-            update.weights, update.is_of_a_model = Sketches.of(named, WEIGHT_WIDTH), bool(trained)
+            update.weights = Sketches.of(named, WEIGHT_WIDTH)
+            update.is_of_a_model = bool(trained) or any(isinstance(each, nn.Parameter) for each in settings)
             update.buffers = sketch_buffers(buffers)
             self._keep((place, sum(key[0] == place for key in self.updates)), update, named, scale)
             self._current = update, named

@@ -140,6 +140,8 @@ def spread(ranks: Sequence[Updates]) -> dict[tuple[Key, str], float]:
     """For each step and parameter in which a rank differs from rank 0: by how much, in gradient or weight."""
     found: dict[tuple[Key, str], float] = {}
     for key, update, first in _pairs(ranks[1:], [ranks[0]] * len(ranks)):
+        if _is_of_inputs(first, ranks[0]):
+            continue
         least = max(floor(first.epsilon) / 100, TOLERANCE)
         for ours, theirs in (
             (update.gradients, first.gradients),
@@ -157,6 +159,8 @@ def averaged(ranks: Sequence[Updates]) -> Trial:
     """What each rank would have been given, had these gradients been averaged."""
 
     def mean(key: Key, update: Update) -> Update:
+        if _is_of_inputs(update, ranks[0]):
+            return update
         alike = [each[key].gradients for each in ranks if key in each]
         rows = [each.rows for each in alike if each.shapes == update.gradients.shapes]
         return Update(update.gradients.with_rows(torch.stack(rows).mean(0)), update.epsilon)
@@ -171,6 +175,11 @@ def began_elsewhere(ranks: Sequence[Updates], trial: Trial) -> str | None:
             allowed = floor(right.epsilon) * right.weights.norms
             return next(iter(_beyond(update.weights.gaps_from(right.weights), allowed, right.weights)), None)
     return None
+
+
+def _is_of_inputs(update: Update, updates: Updates) -> bool:
+    """Each rank has its own inputs. Where no optimizer has a model's parameters, they are copies of those."""
+    return not update.is_of_a_model and any(each.is_of_a_model for each in updates.values())
 
 
 def _pairs(ranks: Sequence[Updates], others: Sequence[Updates]) -> Iterator[tuple[Key, Update, Update]]:

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ddpviz.comparison.sketches import GRADIENT_WIDTH, WEIGHT_WIDTH, Sketches, without_infinities
 from ddpviz.internals.steering import never_compiled
 from ddpviz.internals.tensors import unwatched
+from ddpviz.record.step_limit import was_skipped
 
 MAX_BYTES = 8 * 10**9  # of one rank's gradients in one trial
 # They say how an optimizer computes its step, and not what the step is.
@@ -173,7 +174,7 @@ class UpdateRecorder:
     def _note(self, optimizer: Optimizer) -> None:
         with self._unseen(), torch.no_grad():
             # GradScaler leaves a fused optimizer to unscale the gradients, and to skip a step that overflowed.
-            if getattr(optimizer, "found_inf", None):
+            if was_skipped(optimizer):
                 return
             scale = float(getattr(optimizer, "grad_scale", None) or 1)
             settings = {

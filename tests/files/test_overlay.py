@@ -133,6 +133,18 @@ def test_a_large_file_is_renamed_without_a_copy_and_a_change_to_it_is_refused(re
     os.remove("data.bin")
 
 
+def test_in_a_crowded_folder_a_new_file_is_named_and_an_autosave_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(own_files, "MOST_IN_A_FOLDER", 3)
+    for number in range(9):
+        (tmp_path / str(number)).touch()
+    before = Snapshot(str(tmp_path))
+    time.sleep(0.05)  # the clock of a file system moves in steps
+    (tmp_path / "notes.ipynb").touch()
+    assert before.changed([]) == []
+    (tmp_path / "best.pt").touch()
+    assert before.changed([]) == ["best.pt"]
+
+
 def test_a_changed_file_is_found_beside_a_data_set_of_which_few_are_looked_at(tmp_path, monkeypatch):
     monkeypatch.setattr(own_files, "MOST_IN_A_FOLDER", 30)
     monkeypatch.setattr(own_files, "MOST_IN_ALL", 100)

@@ -2,6 +2,7 @@
 
 import heapq
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -25,13 +26,13 @@ class Snapshot:
         self._files: dict[str, _Stamp | None] = {}
         self._whole: set[str] = set()  # folders of which every name is known
         self._folders: set[str] = set()
-        self._crowded: dict[
-            str, _Stamp | None
-        ] = {}  # the others, whose own stamp shows a new or removed name
+        # The others. Their own stamp shows when a name has come or gone.
+        self._crowded: dict[str, _Stamp | None] = {}
+        self._taken_at = time.time_ns()
         waiting, left = [(1, top)], MOST_IN_ALL
         while waiting and left > 0:
             rarity, folder = heapq.heappop(waiting)
-            entries = _entries(folder)
+            entries = _entries(folder, MOST_IN_A_FOLDER)
             left -= 1 + len(entries)
             if len(entries) < MOST_IN_A_FOLDER:
                 self._whole.add(folder)
@@ -46,9 +47,12 @@ class Snapshot:
 
     def changed(self, ignored_folders: list[str]) -> list[str]:
         """Call it when the program's processes are gone. The paths are relative."""
-        found = [path for path, stamp in (self._files | self._crowded).items() if _stamp(path) != stamp]
+        found = [path for path, stamp in self._files.items() if _stamp(path) != stamp]
+        for folder in (folder for folder, stamp in self._crowded.items() if _stamp(folder) != stamp):
+            files = (entry.path for entry in _watched(_entries(folder, None)) if not _is_folder(entry))
+            found += [path for path in files if (_stamp(path) or (0, 0))[0] >= self._taken_at]
         for folder in self._whole:
-            for entry in _watched(_entries(folder)):
+            for entry in _watched(_entries(folder, None)):
                 if entry.path not in self._files and entry.path not in self._folders:
                     found += Snapshot(entry.path)._files if _is_folder(entry) else [entry.path]
         found = [
@@ -59,13 +63,13 @@ class Snapshot:
         found = [path for path in found if not _is_notebook(path)]
         others = _open_for_writing() if found else set()
         return sorted(
-            os.path.relpath(path, self._top) for path in found if os.path.realpath(path) not in others
+            os.path.relpath(path, self._top) for path in {*found} if os.path.realpath(path) not in others
         )
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
+def _entries(folder: str, most: int | None) -> list[os.DirEntry[str]]:
     with suppress(OSError), os.scandir(folder) as entries:
-        return list(islice(entries, MOST_IN_A_FOLDER))
+        return list(islice(entries, most))
     return []
 
 

@@ -1,7 +1,6 @@
 """What recording costs, and how that grows with the job."""
 
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
@@ -27,20 +26,13 @@ def _trainer(net: Any, *shape: int) -> Callable[[], None]:
     return step
 
 
-def _cpu_seconds(work: Callable[[], object]) -> float:
-    """Of all this process's threads. Unlike the clock, it does not count the time that other jobs take."""
-    began = time.process_time()
-    work()
-    return time.process_time() - began
-
-
 def _resnet_steps(rank: int, anomaly: bool) -> float:
     import torch
     from torchvision.models import resnet18
 
     step = _trainer(resnet18(), 4, 3, 64, 64)
     with torch.autograd.set_detect_anomaly(anomaly):
-        return median([_cpu_seconds(step) for _ in range(10)][3:])
+        return median([timed(step) for _ in range(10)][3:])
 
 
 def recorder() -> Iterator[Result]:
@@ -52,7 +44,7 @@ def recorder() -> Iterator[Result]:
     # A machine's speed drifts, so each round is compared with its own plain step.
     ratios = [(plain, recorded / plain, anomaly / plain) for plain, recorded, anomaly in rounds]
     plain, recorded, anomaly = map(median, zip(*ratios, strict=True))
-    measured = f"{recorded:.2f}× the CPU time of a plain step, {plain:.3f} s; anomaly mode {anomaly:.2f}×"
+    measured = f"{recorded:.2f}× a plain step of {plain:.3f} s; anomaly mode {anomaly:.2f}×"
     yield Result("Recorded ResNet-18 step", measured, "1.10×", recorded <= 1.10)
     yield _emulated_autocast()
 

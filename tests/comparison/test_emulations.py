@@ -1,6 +1,7 @@
 """Each emulation against a torch that really behaves so. $DDPVIZ_OTHER_PYTHON names its interpreter."""
 
 import os
+import pickle
 import re
 import subprocess
 
@@ -20,11 +21,13 @@ pytestmark = [
     ),
 ]
 
+# Pickled, since a saved trace leaves out the inputs' values and shortens its paths.
 RECORD_ALL = """
-import sys, ddpviz
+import pathlib, pickle, sys, ddpviz
 for name in sys.argv[2:]:
     for behaviour in ("bump", "preserve"):
-        ddpviz.case(name).run(behaviour, device="cpu", steps=1).save(f"{sys.argv[1]}/{name}-{behaviour}.json")
+        trace = ddpviz.case(name).run(behaviour, device="cpu", steps=1).trace
+        pathlib.Path(sys.argv[1], f"{name}-{behaviour}").write_bytes(pickle.dumps(trace))
 """
 # Releases round differently, and the values are float32 samples.
 SAMPLES = {"values", "before", "after"}
@@ -63,7 +66,7 @@ def assert_same(ours, theirs, path=()):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_emulation_agrees_event_by_event(theirs, name, behaviour):
     here = ddpviz.case(name).run(behaviour, device="cpu", steps=1).trace
-    there = ddpviz.load(theirs / f"{name}-{behaviour}.json").trace
+    there = pickle.loads((theirs / f"{name}-{behaviour}").read_bytes())
     assert here.emulated != there.emulated, "DDPVIZ_OTHER_PYTHON has the same behaviour installed"
     assert here.outcome == there.outcome == ("error" if behaviour == "bump" else "ok")
     for ours, other in zip(here.ranks, there.ranks, strict=True):

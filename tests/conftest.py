@@ -1,10 +1,14 @@
 import os
+import signal
 
 import pytest
 from support.tiers import is_slow
 
 # Several workers share the cores, so an idle OpenMP thread must sleep and not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# A shell's background job ignores Ctrl-C, and the tests of interrupts would then wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

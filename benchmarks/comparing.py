@@ -117,9 +117,11 @@ def own_files() -> Iterator[Result]:
                 Path(f"data/{number % 10}").mkdir(parents=True, exist_ok=True)
                 Image.frombytes("RGB", (8, 8), os.urandom(192)).save(f"data/{number % 10}/{number}.png")
             seconds(True)
-            pairs = [(seconds(False), seconds(True)) for _ in range(7)]
+            # Each goes first in half of the pairs, since a machine's speed drifts.
+            orders = [(False, True), (True, False)] * 7
+            pairs = [{keep: seconds(keep) for keep in order} for order in orders]
         finally:
             os.chdir(before)
-    ratio = median(spared / kept for spared, kept in pairs)
-    measured = f"{ratio:.3f}× a `compare --keep-files` of {median(kept for _, kept in pairs):.1f} s"
+    ratio = median(pair[False] / pair[True] for pair in pairs)
+    measured = f"{ratio:.3f}× a `compare --keep-files` of {median(pair[True] for pair in pairs):.1f} s"
     yield Result("Leaving the files alone, with 10,000 images read", measured, "under 1.05×", ratio < 1.05)

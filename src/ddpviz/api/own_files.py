@@ -13,6 +13,7 @@ from ddpviz.emulate.scratch_files.caches import cache_by_name, is_inside
 
 # These keep the check quick beside a large data set.
 MOST_IN_A_FOLDER = 1_000
+SAMPLE_OF_A_LARGER_ONE = 100
 MOST_IN_ALL = 20_000
 
 _Stamp = tuple[int, int]  # the time of the last change, and the size
@@ -38,6 +39,7 @@ class Snapshot:
                 self._whole.add(folder)
             else:
                 self._crowded[folder] = _stamp(folder)
+                entries = entries[:SAMPLE_OF_A_LARGER_ONE]
             paths = [entry.path for entry in _watched(entries)]
             below = {entry.path for entry in entries if _is_folder(entry)}.intersection(paths)
             self._folders |= below

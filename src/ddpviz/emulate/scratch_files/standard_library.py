@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial, update_wrapper
 from operator import attrgetter
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from ddpviz.emulate.scratch_files.overlay import Overlay, real
@@ -20,6 +20,19 @@ _READ = ("stat", "lstat", "access", "readlink", "statvfs", "pathconf", "getxattr
 _CHANGE = ("chmod", "chown", "chflags", "utime", "truncate", "setxattr", "removexattr")
 _OF_THE_LINK_ITSELF = ("lstat", "readlink", "lchmod", "lchown", "lchflags")
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+
+_searched: set[str] = set()  # names of modules
+_without_originals: set[str] = set()
+
+
+def search_modules_ahead() -> None:
+    """For the fork server. The same search in each fork would copy most of the pages that it shares."""
+    originals = {id(value) for value in vars(real).values() if isinstance(value, BuiltinFunctionType)}
+    for name in sys.modules.keys() - _searched:
+        _searched.add(name)
+        module = sys.modules[name]
+        if type(module) is ModuleType and originals.isdisjoint(map(id, vars(module).values())):
+            _without_originals.add(name)
 
 
 def redirect_standard_library(overlay: Overlay) -> None:
@@ -66,7 +79,8 @@ class _StandIn:
 def _replace_everywhere(stand_ins: dict[Any, Any]) -> None:
     """Modules that were imported earlier hold the originals under names of their own."""
     by_id = {id(original): stand_in for original, stand_in in stand_ins.items()}
-    for names in [vars(module) for module in sys.modules.copy().values() if type(module) is ModuleType]:
+    modules = map(sys.modules.get, sys.modules.keys() - _without_originals)
+    for names in [vars(module) for module in modules if type(module) is ModuleType]:
         if not by_id.keys().isdisjoint(map(id, names.values())):
             names.update({name: by_id[id(value)] for name, value in names.items() if id(value) in by_id})
     for module, owner in (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber")):  # Python 3.10 and 3.13

@@ -9,6 +9,7 @@ import traceback
 from contextlib import suppress
 from typing import NamedTuple
 
+from ddpviz.emulate.scratch_files.standard_library import search_modules_ahead
 from ddpviz.launch.process_tree import kill_descendants, kill_group
 from ddpviz.launch.protocol import REQUEST_BYTES
 from ddpviz.launch.rank.main import main as run_rank
@@ -41,6 +42,7 @@ def main(control_fd: int) -> None:
             break
         libraries, folders = pickle.loads(request)
         preload(libraries)
+        search_modules_ahead()
         orders, reports, output, status = pipes
         # No order comes before the process id, so a readable pipe is one that the caller gave up.
         if select.select([orders], [], [], 0)[0]:

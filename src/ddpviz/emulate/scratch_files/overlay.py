@@ -11,6 +11,8 @@ import os
 import shutil
 import stat
 from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
 from os.path import dirname, join, normcase
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -24,6 +26,7 @@ real = SimpleNamespace(**vars(os), open_file=io.open)
 
 _NOTE = ".ddpviz-note"
 _MOST_LINKS = 40
+_MOST_LISTED = 5_000
 
 
 class Place(NamedTuple):
@@ -58,6 +61,8 @@ class Overlay:
         folder = folders.get(head) if head else None
         if not folder or folder.is_written or not folder.is_plain or changes != self._changes[:]:
             return False
+        if _is_without_links(folder.path, changes):
+            return True
         try:
             real.readlink(path)
         except OSError:
@@ -264,6 +269,15 @@ class Overlay:
         _make_folders(folder)
         with real.open_file(join(folder, _NOTE), "wb") as note:
             note.write(os.fsencode(source or ""))
+
+
+@lru_cache(maxsize=100_000)
+def _is_without_links(folder: str, changes: bytes) -> bool:
+    """One listing costs less than a question about each file. It holds until `changes` is another."""
+    with suppress(OSError), real.scandir(folder) as entries:
+        links = [entry.is_symlink() for entry in islice(entries, _MOST_LISTED)]
+        return len(links) < _MOST_LISTED and not any(links)
+    return False
 
 
 def _mirror(tree: str, path: str) -> str:

@@ -19,6 +19,14 @@ Cause = Literal[
     "ranks-diverge",
     "non-finite-weights",
     "recomputation-differs",
+    "same-batches",
+    "same-order",
+    "same-draws",
+    "gather-cuts-gradient",
+    "per-rank-batch-norm",
+    "forward-mixes-samples",
+    "loss-not-a-mean",
+    "reduction-differs",
 ]
 Severity = Literal["error", "wrong", "note"]
 

@@ -116,6 +116,33 @@ _ADVICE = {
     "skip-non-finite": "If only a few batches cause it, step only when the norm that `clip_grad_norm_` returns "
     "is finite.",
     "optimizer-settings": "Check the optimizer's learning rate and `eps`. With float16 weights, 1e-8 rounds to zero.",
+    # For the ranks' examples.
+    "distributed-sampler": "Give the loader `sampler=DistributedSampler(dataset)` in place of `shuffle=True`, "
+    "and call `sampler.set_epoch(epoch)` before each epoch.",
+    "split-by-rank": "Make each rank yield only its own share, such as `itertools.islice(examples, rank, None, "
+    "world_size)`.",
+    "set-epoch": "Call `sampler.set_epoch(epoch)` before each pass over the loader.",
+    "seed-by-rank": "Once the model and the data are built, call `torch.manual_seed(seed + rank)`.",
+    # For a gradient that is not one device's.
+    "collective-with-backward": "Use the `all_gather` or `all_reduce` of `torch.distributed.nn.functional`, "
+    "and compute with what it returns. Its backward adds up the ranks' gradients.",
+    "sum-in-backward": "Or call the collective in a `torch.autograd.Function` whose backward "
+    "all-reduces the gradient, with SUM, before it takes this rank's part.",
+    "scale-sum": "Multiply the summed loss by `dist.get_world_size()`, to undo DDP's division.",
+    "take-mean": "Or take the mean over the rank's examples, if all ranks have as many.",
+    "global-count": "If the loss is a mean over tokens, boxes or weights, sum it instead, `dist.all_reduce` "
+    "their count, and use `total * world_size / count`.",
+    "gather-for-loss": "If the loss compares the examples with each other, compute it from all ranks' outputs, "
+    "gathered with `torch.distributed.nn.functional.all_gather`.",
+    "drop-division": "Do not scale the loss by the world size: DDP already takes the mean of the ranks' gradients.",
+    "average-once": "Add up the ranks' gradients, and divide by the world size exactly once. "
+    "In a communication hook, divide the bucket before `all_reduce`.",
+    "clip-after-average": "Clip or change the gradients only once they have been averaged.",
+    "share-statistics": "Compute it from all ranks' examples, gathered with "
+    "`torch.distributed.nn.functional.all_gather`, and keep this rank's rows.",
+    "per-example-layer": "Or use a layer that treats each example by itself, such as LayerNorm.",
+    "share-batch-norm": "To train as one device does, call `nn.SyncBatchNorm.convert_sync_batchnorm(model)` "
+    "before wrapping.",
 }
 
 # What else changes when a fix is applied.
@@ -136,6 +163,10 @@ _COSTS = {
     "autocast-without-cache": "Each use of a weight then casts it again.",
     "module-alone": "It sends nothing.",
     "skip-non-finite": "The gradients are averaged, so all ranks skip the same steps.",
+    "collective-with-backward": "Newer releases warn that this module is deprecated.",
+    "take-mean": "The gradient is then shorter, on one device too.",
+    "per-example-layer": "A different model.",
+    "share-batch-norm": "It needs GPUs, and adds collectives to every BatchNorm.",
 }
 
 FIXES = {id: Fix(id, _ADVICE.get(id, ""), _COSTS.get(id, "")) for id in COMPARED | _ADVICE}

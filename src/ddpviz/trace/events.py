@@ -56,10 +56,12 @@ class Wrap(Event):
     find_unused_parameters: bool
     static_graph: bool
     changes: list[Change] = []  # empty where the model was wrapped before recording began
-    sync_flag: str = "broadcast_buffers"  # what this torch calls the argument that stops the broadcast
+    # The argument that stopped the broadcast, or else the one that would on the releases that the run stands for.
+    sync_flag: str = "broadcast_buffers"
     group: tuple[int, ...] | None = None  # the ranks that it averages over, where those are not all
     made_through: list[str] = []  # the library modules that made it; empty if the user's own code did
     library_buffers: list[str] = []  # those of layers whose code is not the user's
+    sync_batch_norms: list[str] = []  # its SyncBatchNorm layers
 
 
 class Buckets(Event):

@@ -84,7 +84,7 @@ def is_dark(view):
 class Lab:
     """`ddpviz lab` on a folder of its own, with none of the user's Jupyter settings."""
 
-    def __init__(self, home):
+    def __init__(self, home, *more_options):
         self.folder, self._token, self._log = home / "lessons", secrets.token_hex(16), home / "lab.log"
         places = ["JUPYTER_CONFIG_DIR", "JUPYTER_RUNTIME_DIR", "JUPYTERLAB_WORKSPACES_DIR", "IPYTHONDIR"]
         environment = os.environ | {name: str(home / name) for name in places}
@@ -92,7 +92,7 @@ class Lab:
         options = ["--no-browser", "--allow-root", "--port=0", "--expose-app-in-browser"]
         # Without these, the server itself would ask other hosts for news, updates and extensions.
         options += ["--LabApp.news_url=None", "--LabApp.extension_manager=readonly"]
-        options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"]
+        options += ["--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", *more_options]
         with self._log.open("w") as log:
             command = [sys.executable, "-m", "ddpviz", "lab", str(self.folder), *options]
             self._process = subprocess.Popen(
@@ -124,10 +124,10 @@ class Lab:
             self._process.wait()
 
     def end_kernels(self):
-        for session in json.loads(self._call("GET", "sessions")):
-            self._call("DELETE", f"sessions/{session['id']}")
+        for session in json.loads(self.call("GET", "sessions")):
+            self.call("DELETE", f"sessions/{session['id']}")
 
-    def _call(self, method, path):
+    def call(self, method, path):
         headers = {"Authorization": f"token {self._token}"}
         request = Request(f"{self.url}/api/{path}", method=method, headers=headers)
         with build_opener(ProxyHandler({})).open(request, timeout=PATIENCE) as response:

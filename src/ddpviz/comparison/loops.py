@@ -60,8 +60,8 @@ def compare_case(
             note((stuck, Measurements(error=how_it_ended(trace))))
     codes = prepared[0].codes
 
-    def start(code: str, steps: int, record: bool) -> Run:
-        return case.start(code, replace(data, steps=steps), record=record, **options)
+    def start(code: str, steps: int, record: bool, cancel: threading.Event | None = None) -> Run:
+        return case.start(code, replace(data, steps=steps), record=record, cancel=cancel, **options)
 
     def row(fix: str) -> Row:
         if isinstance(code := codes[fix], Impossible):

@@ -27,7 +27,6 @@ from ddpviz.course.loops.source_edits import (
     with_nets_through,
     with_wrapper,
 )
-from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.trace import BufferSync
 
 if TYPE_CHECKING:
@@ -166,7 +165,7 @@ class ReportedCase(TrainingLoop):
         edits: Edits = {**common_edits(), **self.own_edits}
         edits["repair"] = edits[self.repair_fix]
         if self.repair_only:
-            edits["repair"] = chain(with_flag(broadcast_flag(), False, self.repair_only), _step_encoder)
+            edits["repair"] = chain(with_flag("broadcast_buffers", False, self.repair_only), _step_encoder)
         return edits
 
     @property

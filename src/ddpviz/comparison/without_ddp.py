@@ -10,7 +10,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ddpviz.comparison.layers import clone_buffers
-from ddpviz.internals.buffer_broadcast import broadcast_flag
 
 WEIGHED = (
     "Every rank computes the same gradient, as when all have the same batch. That would hide a fix that "
@@ -51,7 +50,8 @@ class WithHarmlessSync(Alone):
 
     def __init__(self, module: nn.Module, **flags: bool) -> None:
         super().__init__(module)
-        self.syncs = self.sync_is_due = flags.get(broadcast_flag(), True)
+        self.syncs = all(flags.get(name, True) for name in ("broadcast_buffers", "forward_sync_buffers"))
+        self.sync_is_due = self.syncs
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.sync_is_due:

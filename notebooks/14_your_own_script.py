@@ -249,8 +249,6 @@ first_edit
 
 # %% [markdown]
 # The absence of an error proved nothing. Now make the recommended edit, and turn the buffer broadcast off.
-# The table spells the argument for the PyTorch on this computer. From 2.13 that is `forward_sync_buffers`,
-# which the cluster's 2.11 does not know. So we write `broadcast_buffers=False`, which works on both.
 
 # %%
 second_edit = try_edit("device_ids=[gpu]", "device_ids=[gpu], broadcast_buffers=False")

@@ -62,7 +62,9 @@ def test_the_explorer_with_no_kernel(page, show):
     explorer.results_for(explorer.choice | {"b": "bypass-wrapper"}, lambda *_: None, threading.Event())
     view = show(explorer.view())
     a, b = view.locator(".pane").all()
-    expect(b.locator("ins")).to_contain_text("=False")
+    expect(b.locator("ins")).to_contain_text("broadcast_buffers=False")
+    expect(view.locator(".other-name")).to_contain_text("From PyTorch 2.13")
+    expect(a.locator(".finding").first).to_contain_text("Wrap with broadcast_buffers=False")
     a.get_by_role("button", name="Next step").click()
     step = a.locator(".count").inner_text()
 
@@ -102,6 +104,16 @@ def drive_playground(view):
     expect(told).to_contain_text("Right It runs, but", **RUNS)
     expect(view.locator(".outcome")).to_contain_text("Ran, with wrong gradients")
     expect(view.locator(".score")).to_contain_text("1 of 2")
+
+    expect(view.locator(".other-name")).to_be_hidden()
+    pick(view, "Buffer broadcast", "off")
+    for release in ("from 2.12", "up to 2.11"):
+        pick(view, "PyTorch", release)
+        expect(view.locator(".code")).to_contain_text("DDP(net, broadcast_buffers=False)")
+        expect(view.locator(".other-name")).to_contain_text("forward_sync_buffers")
+    pick(view, "Buffer broadcast", "on")
+    view.get_by_role("button", name="Just show me").click()
+    expect(view.locator(".timeline")).to_be_visible(**RUNS)
 
 
 def test_the_playground_with_no_kernel(page, show):

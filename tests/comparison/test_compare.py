@@ -4,7 +4,6 @@ import pytest
 
 import ddpviz
 from ddpviz.comparison.rows import Row
-from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.trace.fixes import COMPARED
 
 
@@ -58,7 +57,7 @@ def test_a_row_holds_the_code_that_ran(gan):
     row = gan["no-sync"]
     assert "+        with discriminator.no_sync():" in row.diff.split("\n")
     assert [line[1:] for line in row.diff.split("\n") if line[0] != "-"] == row.code.splitlines()
-    assert f"{broadcast_flag()}=False" in gan["sync-off"].diff
+    assert "broadcast_buffers=False" in gan["sync-off"].diff
     assert "def replace_batch_norm" in gan["group-norm"].helpers
     run = row.run(steps=1)
     assert (run.outcome, run.trace.buffer_sync) == ("ok", "bump")

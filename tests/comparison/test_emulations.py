@@ -42,8 +42,8 @@ def theirs(tmp_path_factory):
 
 def assert_same(ours, theirs, path=()):
     if isinstance(ours, dict):
-        assert ours.keys() - {"sync_flag"} == theirs.keys() - {"sync_flag"}, path
-        for key in ours.keys() - {"sync_flag"}:  # the flag's name differs by release
+        assert ours.keys() == theirs.keys(), path
+        for key in ours:
             assert_same(ours[key], theirs[key], (*path, key))
     elif path[-1] in SAMPLES:
         scale = max((abs(value) for value in theirs if value), default=0)

@@ -10,7 +10,6 @@ import ddpviz
 from ddpviz.cli import main
 from ddpviz.comparison.recommend import _flag_edit
 from ddpviz.comparison.wrappers import Wrapper
-from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.trace.events import StackFrame
 
 pytestmark = pytest.mark.usefixtures("empty_folder")
@@ -141,7 +140,7 @@ def test_every_fix_on_a_gan(gan):
 def test_the_edit_that_is_shown_is_exact(gan, tmp_path):
     assert gan.recommended == "sync-off"
     for form in (repr(gan), gan._repr_html_()):
-        assert f"+ critic = DDP(net, {broadcast_flag()}=False)" in form
+        assert "+ critic = DDP(net, broadcast_buffers=False)" in form
     assert len(gan.recommendation.edits) == 1  # the generator is called once, and needs none
     edited = written(tmp_path, followed(GAN, gan.recommendation.edits))
     assert ddpviz.compare(edited, against=gan.saved).verdict == EXACT

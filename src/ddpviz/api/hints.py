@@ -11,6 +11,7 @@ from ddpviz.launch.caller.traces import Finished
 from ddpviz.launch.protocol import Command, Script, ScriptError
 from ddpviz.trace import RankTrace, Trace
 from ddpviz.trace.events import Wrap
+from ddpviz.trace.fixes import NEW_FLAG, OLD_FLAG
 
 _NO_CUDA = re.compile(
     r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|CUDA driver|only supported with GPUs"
@@ -34,6 +35,7 @@ def add_hint(seen: Finished, program: Program, subcommand: str) -> None:
     """Adds a remark to the trace. Where it is certain that the program cannot run so, raises ScriptError."""
     trace, missed_a_gpu = seen.trace, seen.asked_for_gpu and not seen.has_gpu
     note_arguments(trace, program)
+    trace.remarks += remarks_on_flag(trace)
     failed = trace.failed if trace.outcome == "error" else None
     said = f"{failed.error_type}: {failed.error}" if failed else ""
     if failed and program.emulate_gpus and (_NO_CUDA.search(said) or _GPU_CODE.search(said)):
@@ -79,6 +81,17 @@ def add_hint(seen: Finished, program: Program, subcommand: str) -> None:
         trace.remarks.append(
             f"The program {', and '.join(reasons)}. Run this instead:\n    {better.command_line(subcommand)}"
         )
+
+
+def remarks_on_flag(trace: Trace) -> list[str]:
+    """The installed torch takes the new flag even while it emulates releases that do not."""
+    wraps = (event for rank in trace.ranks for event in rank.events if isinstance(event, Wrap))
+    if trace.buffer_sync == "bump" and any(wrap.sync_flag == NEW_FLAG for wrap in wraps):
+        return [
+            f"The program passes `{NEW_FLAG}` to DDP. This torch takes it, but on the releases that the run "
+            f"emulates it is a TypeError. For those, write `{OLD_FLAG}=False`."
+        ]
+    return []
 
 
 def note_arguments(trace: Trace, program: Program) -> None:

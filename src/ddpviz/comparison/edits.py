@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ddpviz.api.explain import Series
 from ddpviz.api.failure import describe_failure
+from ddpviz.api.hints import remarks_on_flag
 from ddpviz.api.program import Program
 from ddpviz.comparison import saved
 from ddpviz.comparison.blame import CannotCompare
@@ -51,7 +52,7 @@ def prove_edit(
         del data
         row, edited, reference, notes = _prove(Runner(program, series, announce, cancel), baseline, against)
         idle = edited.observed[0].idle_optimizers if row.runs else []
-        notes += series.remark_on_files()
+        notes += remarks_on_flag(edited.run.trace) + series.remark_on_files()
     reach = reach_of(reference, idle or baseline.idle_optimizers)
     return Proof(row, str(against), edited.run.trace.setup, max(reference.steps), reach, tuple(notes))
 

@@ -9,10 +9,9 @@ from contextlib import suppress
 from ddpviz.comparison.program_results import Edit, ProgramRow, Recommendation
 from ddpviz.comparison.wrappers import Observed, Wrapper, WrapperCall
 from ddpviz.trace.events import StackFrame, Wrap
-from ddpviz.trace.fixes import advise
+from ddpviz.trace.fixes import NEW_FLAG, OLD_FLAG, advise, other_name_for
 from ddpviz.trace.frameworks import PLAIN, framework_of
 
-_FLAGS = ("broadcast_buffers", "forward_sync_buffers")
 _SIMPLE = (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Return)
 
 
@@ -43,9 +42,10 @@ def recommend(
         every = [calls for wrapper in observed.wrappers for calls in wrapper.rounds]
         lasts = [last for calls in every if (last := _last_with_grad(calls))]
         edits = [edit for calls in rounds for edit in _no_sync_edits(calls, lasts, framework.no_sync)]
-    return Recommendation(
-        fix, _reason(fix, rows, exact, buffers_matter), advice.advice, list(dict.fromkeys(edits))
-    )
+    reason = _reason(fix, rows, exact, buffers_matter)
+    if fix == "sync-off" and edits and not any(edit.note for edit in edits):  # the advice is then not shown
+        reason += f"\n{other_name_for(edits[0].new[0])}"
+    return Recommendation(fix, reason, advice.advice, list(dict.fromkeys(edits)))
 
 
 def _reason(fix: str, rows: Mapping[str, ProgramRow], exact: list[str], buffers_matter: bool) -> str:
@@ -73,7 +73,9 @@ def _flag_edit(wrapper: Wrapper, is_users_call: bool) -> Edit:
         return _unchanged(frame, "The wrapper is made under this line.")
     call, setting = calls[0], f"{wrapper.flag}=False"
     given = {keyword.arg: keyword for keyword in call.keywords}
-    if old := given.get(wrapper.flag) or next((given[flag] for flag in _FLAGS if flag in given), None):
+    if old := given.get(wrapper.flag) or next(
+        (given[flag] for flag in (OLD_FLAG, NEW_FLAG) if flag in given), None
+    ):
         return _spliced(frame, lines, _start(old), _end(old), setting)
     arguments: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
     end = max(map(_end, arguments))

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from ddpviz.trace import Fix
 from ddpviz.trace.events import BackwardEnd, Conflict, Forward, Graph, Release, Returned, Save, Sync, Wrap
-from ddpviz.trace.fixes import advise
+from ddpviz.trace.fixes import OLD_FLAG, advise
 from ddpviz.trace.frameworks import framework_of
 from ddpviz.trace.parsed import ParsedRank, ParsedTrace
 
@@ -17,6 +17,10 @@ def fixes_for_broadcast(
     save = conflict.save
     module = sync.module if sync else save.tensor.module
     wrap = rank.wrap_of(module)
+    if (
+        wrap and trace.buffer_sync == "bump"
+    ):  # no release that bumps has the new flag, whichever one recorded it
+        wrap = replace(wrap, sync_flag=OLD_FLAG)
 
     def offer(*ids: str) -> list[Fix]:
         return advise(*ids, wrap=wrap, buffer=save.tensor.name.rpartition(".")[2])
@@ -62,9 +66,7 @@ def _clone(conflict: Conflict, wrap: Wrap | None) -> list[str]:
 
 def _can_turn_off(trace: ParsedTrace, wrap: Wrap | None) -> bool:
     """broadcast_buffers=False also skips the copy at wrapping, on which a random constant may depend."""
-    if wrap is None or (
-        wrap.sync_flag != "broadcast_buffers" and framework_of(wrap.made_through).takes_any_flag
-    ):
+    if wrap is None or (wrap.sync_flag != OLD_FLAG and framework_of(wrap.made_through).takes_any_flag):
         return True
     changes = (
         change for each in trace.events_of(Wrap) if each.module == wrap.module for change in each.changes

@@ -1,5 +1,8 @@
 """Finds out how DDP's buffer broadcast treats version counters in this torch, and which flag turns it off."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from inspect import signature
 from types import SimpleNamespace
@@ -10,9 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.internals.support import UnsupportedTorch
 from ddpviz.trace import BufferSync
+from ddpviz.trace.fixes import NEW_FLAG, OLD_FLAG
 
 # Taken at import, so that a probe made while recording or emulating still tests torch's own method.
 _torchs_sync = getattr(DistributedDataParallel, "_sync_buffers", None)
+_flags = [NEW_FLAG if NEW_FLAG in signature(DistributedDataParallel.__init__).parameters else OLD_FLAG]
 
 
 def installed_buffer_sync() -> BufferSync:
@@ -55,8 +60,18 @@ def buffers_to_broadcast(wrapper: Any) -> tuple[torch.Tensor, ...]:
     return tuple(wrapper.modules_buffers)
 
 
-@cache
 def broadcast_flag() -> str:
-    """The argument of DistributedDataParallel that stops the broadcast before each forward."""
-    known = signature(DistributedDataParallel.__init__).parameters
-    return "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+    """The argument of DDP that stops the broadcast before each forward, on the releases that this run stands for."""
+    return _flags[-1]
+
+
+@contextmanager
+def with_flag_of_every_release() -> Iterator[None]:
+    """Makes the old name the right one. Torch's warning about it would send the user to a TypeError."""
+    _flags.append(OLD_FLAG)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", f"`{OLD_FLAG}` is deprecated", FutureWarning)
+            yield
+    finally:
+        _flags.pop()

@@ -18,6 +18,7 @@ from ddpviz.record import forwards, new_nodes, reducers, saved_tensors, writes
 from ddpviz.record.state import ReducerState, RunningModule, State
 from ddpviz.record.user_code import calling_libraries, is_users
 from ddpviz.trace.events import Buckets, Change, Returned, Sync, Waiting, Where, Wrap
+from ddpviz.trace.fixes import NEW_FLAG, OLD_FLAG
 
 _ARGUMENTS = list(signature(DistributedDataParallel).parameters)
 
@@ -61,7 +62,7 @@ class WrapperHooks:
                 written = [old for old in before if old.was_written]  # DDP's flags decide which it copies
                 changes = writes.after(state, written, "ddp", "DistributedDataParallel", where)
             model.calls = 0
-            _record_wrap(state, wrapper, changes, where)
+            _record_wrap(state, wrapper, changes, where, given)
 
     def forward(self, forward: Callable[..., Any], wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = self._enter(self._calling, wrapper)
@@ -154,16 +155,20 @@ def add_wrapper(state: State, wrapper: DistributedDataParallel) -> ReducerState:
     with unwatched():
         reducer = reducers.follow(state, wrapper, state.names.name_model(wrapper.module, wrapped=True).model)
     if is_new:
-        _record_wrap(state, wrapper, [], None)
+        _record_wrap(state, wrapper, [], None, {})
     return reducer
 
 
-def _record_wrap(state: State, wrapper: Any, changes: list[Change], where: Where | None) -> None:
+def _record_wrap(
+    state: State, wrapper: Any, changes: list[Change], where: Where | None, arguments: dict[str, Any]
+) -> None:
     reducer, finds_unused = state.reducers[wrapper], bool(wrapper.find_unused_parameters)
     event = Wrap(
         reducer.model.label, ddp.syncs_buffers(wrapper), finds_unused, bool(wrapper.static_graph), changes
     )
-    event.sync_flag, event.group = broadcast_flag(), reducer.group[1]
+    given = [flag for flag in (NEW_FLAG, OLD_FLAG) if arguments.get(flag) is not None]
+    event.sync_flag = given[0] if given and not event.syncs_buffers else broadcast_flag()
+    event.group = reducer.group[1]
     event.made_through = calling_libraries() if where else []
     event.library_buffers = [
         f"{path}.{name}".lstrip(".")

@@ -7,6 +7,13 @@ from ddpviz.trace.events import Wrap
 from ddpviz.trace.findings import Fix
 from ddpviz.trace.frameworks import framework_of
 
+# DDP's argument that stops the buffer broadcast. Every release takes the old name.
+OLD_FLAG, NEW_FLAG = "broadcast_buffers", "forward_sync_buffers"
+OTHER_NAME = {
+    OLD_FLAG: f"From PyTorch 2.13 the argument is called `{NEW_FLAG}`; the old name works, with a warning.",
+    NEW_FLAG: f"Up to PyTorch 2.12 the argument is called `{OLD_FLAG}`.",
+}
+
 # The fixes that `compare` measures, with their titles.
 COMPARED = {
     "original": "The loop as it is",
@@ -36,7 +43,7 @@ COMPARED = {
 # The fixes that a finding can offer. `advise` fills in the names in braces from the trace.
 _ADVICE = {
     # For the buffer broadcast.
-    "sync-off": "{Broadcast_off}.",
+    "sync-off": "{Broadcast_off}. {other_name}",
     "no-sync": "Put `with {no_sync}:` around every forward before the last one that records gradients. "
     "Make any forward after that one through `model.module`.",
     "one-call": "Make all the passes inside the module's own forward, and call DDP once.",
@@ -175,13 +182,19 @@ FIXES = {id: Fix(id, _ADVICE.get(id, ""), _COSTS.get(id, "")) for id in COMPARED
 def advise(*ids: str, wrap: Wrap | None = None, buffer: str = "scale") -> list[Fix]:
     """Words these fixes for the torch release and the framework that made the wrapper `wrap`."""
     framework = framework_of(wrap.made_through if wrap else [])
-    flag = wrap.sync_flag if wrap and framework.takes_any_flag else "broadcast_buffers"
+    flag = wrap.sync_flag if wrap and framework.takes_any_flag else OLD_FLAG
     broadcast_off = framework.setting.format(f"{flag}=False")
     names = {
         "Broadcast_off": broadcast_off[0].upper() + broadcast_off[1:],
+        "other_name": OTHER_NAME[flag] if framework.takes_any_flag else "",
         "find_unused": framework.setting.format("find_unused_parameters=True"),
         "no_sync": framework.no_sync,
         "buffer": buffer,
     }
     fixes = (FIXES[id] for id in ids)
-    return [Fix(fix.id, fix.advice.format(**names), fix.cost) for fix in fixes]
+    return [Fix(fix.id, fix.advice.format(**names).rstrip(), fix.cost) for fix in fixes]
+
+
+def other_name_for(code: str) -> str:
+    """The sentence to put under code that turns the broadcast off. For other code it is empty."""
+    return next((sentence for flag, sentence in OTHER_NAME.items() if f"{flag}=False" in code), "")

@@ -18,7 +18,7 @@ assert failed.trace.emulated == (ddpviz.installed_buffer_sync() == "preserve")
 # The table of releases, for the one that is installed.
 release = tuple(map(int, torch.__version__.split(".")[:2]))
 assert ddpviz.run(with_ddp).outcome == ("ok" if release >= (2, 12) else "error")
-assert ("FutureWarning" in fixed.outputs[0]) == (release >= (2, 13))
+assert ("FutureWarning" in ddpviz.run(without_broadcast).outputs[0]) == (release >= (2, 13))
 if release >= (2, 13):
     renamed = edited(without_broadcast, ("broadcast_buffers", "forward_sync_buffers"))
     assert ddpviz.run(renamed, buffer_sync="bump").results == fixed.results

@@ -9,14 +9,14 @@ from ddpviz.course.loops.source_edits import (
     with_flag,
     with_nets_through,
 )
-from ddpviz.internals.buffer_broadcast import broadcast_flag
+from ddpviz.trace.fixes import OLD_FLAG
 
 
-def common_edits() -> dict[str, Edit]:
+def common_edits(flag: str = OLD_FLAG) -> dict[str, Edit]:
     """All but one-call, backward-each and concatenate, which depend on what the loop means."""
     return {
         "original": lambda loop: loop,
-        "sync-off": with_flag(broadcast_flag(), False),
+        "sync-off": with_flag(flag, False),
         "no-sync": with_calls_under(lambda place, count: place < count, "{}.no_sync()"),
         "module-after-first": with_calls(lambda place, count: place > 1, after_name=".module"),
         "clone-buffers": with_nets_through("with_cloned_buffers"),

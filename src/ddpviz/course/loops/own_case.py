@@ -20,6 +20,7 @@ from ddpviz.course.loops.common_edits import common_edits
 from ddpviz.course.loops.dry_run import DryRun, Loss, Numbered, joined, split, terms
 from ddpviz.course.loops.source_edits import Edit, chain, define, rewrite, substitute
 from ddpviz.course.loops.whole_batch import join_batches
+from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.internals.patching import patched
 from ddpviz.trace import BufferSync
 
@@ -198,7 +199,7 @@ class Case(TrainingLoop):
         obstacles = {fix: reason for step in reversed(steps) for fix, reason in step.obstacles.items()}
         if all(step.calls < 2 for step in steps):
             obstacles |= dict.fromkeys(["no-sync-second", "no-grad-second"], "There is no second forward.")
-        edits: Edits = {**common_edits(), **_call_edits(steps)}
+        edits: Edits = {**common_edits(broadcast_flag()), **_call_edits(steps)}
         return edits | {fix: Impossible(reason) for fix, reason in obstacles.items()}
 
 

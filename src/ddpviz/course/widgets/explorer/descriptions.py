@@ -5,6 +5,7 @@ from typing import Any
 from ddpviz.comparison.rows import Row
 from ddpviz.comparison.table import COLUMNS, Table, cells, what_changes, why
 from ddpviz.comparison.verdict import TOLERANCE
+from ddpviz.trace.fixes import other_name_for
 
 
 def describe(table: Table, about: str = "", data: str = "") -> dict[str, Any]:
@@ -28,6 +29,7 @@ def _describe(row: Row) -> dict[str, Any]:
         "cells": cells(row),
         "diff": row.diff.splitlines(),
         "helpers": row.helpers,
+        "otherName": other_name_for(row.diff),
     }
 
 

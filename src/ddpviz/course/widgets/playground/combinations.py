@@ -13,7 +13,6 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpviz.api.result import Run
 from ddpviz.api.run import run_unchecked
 from ddpviz.comparison.nested_tensors import flat
-from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.trace.messages import is_inplace_error
 
 Outcome = Literal["together", "apart", "inplace", "other"]
@@ -60,7 +59,7 @@ def code_for(choice: dict[str, str]) -> str:
     for name, options in OPTIONS.items():
         if choice[name] not in options:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {choice[name]!r}.")
-    flag = f", {broadcast_flag()}=False" if choice["sync"] == "off" else ""
+    flag = ", broadcast_buffers=False" if choice["sync"] == "off" else ""
     lines = [
         f"model = DDP(net{flag})",
         f"model.{choice['mode']}()",

@@ -7,6 +7,7 @@ from ddpviz.comparison.progress import progress_in_cell
 from ddpviz.course.widgets.on_demand import Choice, OnDemand, Progress, is_book_build
 from ddpviz.course.widgets.playground.combinations import COMBINATIONS, OPTIONS, Played, code_for, play
 from ddpviz.trace import BufferSync
+from ddpviz.trace.fixes import OLD_FLAG, OTHER_NAME
 from ddpviz.views.timeline.build import build_timeline
 
 
@@ -50,7 +51,8 @@ class Playground(OnDemand):
         return f"Predict what this step does on two ranks:\n\n{self._code}"
 
     def menu(self) -> dict[str, Any]:
-        return {"codes": {_key(choice): code_for(choice) for choice in COMBINATIONS}}
+        codes = {_key(choice): code_for(choice) for choice in COMBINATIONS}
+        return {"codes": codes, "otherName": OTHER_NAME[OLD_FLAG]}
 
     def results(self) -> dict[str, Any]:
         return dict(self._results)

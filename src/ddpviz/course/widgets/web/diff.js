@@ -1,5 +1,5 @@
 // A loop with a fix applied. Each line starts with "+", "-" or a space.
-import { fill, fold, h } from "../../../views/web/dom.js";
+import { fill, fold, h, prose } from "../../../views/web/dom.js";
 
 const CONTEXT = 2;
 const KINDS = { "+": ["ins", ".good", "+"], "-": ["del", ".bad", "−"], " ": ["span", "", ""] };
@@ -13,7 +13,7 @@ export function drawLine(line) {
 }
 
 /** With no change of its own, it opens on the lines that `other`, a diff of the same loop, changes. */
-export function drawDiff({ diff, helpers }, other) {
+export function drawDiff({ diff, helpers, otherName }, other) {
   if (!diff.length) return null;
   const edited = diff.flatMap((line, at) => (line[0] === " " ? [] : [at]));
   const centres = edited.length ? edited : touchedBy(other?.diff ?? []);
@@ -30,7 +30,8 @@ export function drawDiff({ diff, helpers }, other) {
   toggle.hidden = diff.every((_, at) => isNear(at));
   const caption = h("span.muted", edited.length ? "The change, as it ran" : "The loop, unchanged");
   const source = h(".code", helpers.trimEnd().split("\n").map((line) => drawLine(` ${line}`)));
-  return [h(".caption", caption, toggle), lines, helpers ? fold("The helper that it calls", source) : null];
+  const note = otherName ? h("p.other-name.muted", prose(otherName)) : null;
+  return [h(".caption", caption, toggle), lines, helpers ? fold("The helper that it calls", source) : null, note];
 }
 
 /** The positions, in the unchanged loop, of the lines that a diff removes or inserts before. */

@@ -27,6 +27,7 @@ export function draw(element, state, kernel) {
   let guess, shown, stop;
 
   const [code, verdict, run, score] = [h(".code"), h("p.told", { role: "status" }), h(".run"), h("span.score.muted")];
+  const otherName = h("p.other-name.muted", prose(state.otherName));
   const answers = Object.entries(OUTCOMES).map(([outcome, text]) => {
     const [mark, note] = [h("span.mark"), h("span.whose")];
     const button = h("button", { type: "button", onclick: () => guess === undefined && reveal(outcome) }, mark, h("span.wording", text), note);
@@ -43,6 +44,7 @@ export function draw(element, state, kernel) {
   function update() {
     const result = guess === undefined ? undefined : lookup.get(key());
     fill(code, state.codes[key()].trimEnd().split("\n").map((line) => drawLine(` ${line}`)));
+    otherName.hidden = choice.sync === "on";
     for (const { outcome, mark, note, button } of answers) {
       const tone = result && (outcome === result.outcome ? "good" : outcome === guess && "bad");
       button.className = tone || (outcome === guess ? "info" : "");
@@ -78,7 +80,7 @@ export function draw(element, state, kernel) {
       { role: "group", "aria-label": "Playground" },
       h(".switchers", switchers.slice(0, 2)),
       h(".switchers", switchers.slice(2)),
-      h(".bench", h(".step", h("p.kicker", "Each of two ranks runs"), code), predict),
+      h(".bench", h(".step", h("p.kicker", "Each of two ranks runs"), code, otherName), predict),
       verdict,
       run,
     ),

@@ -5,13 +5,16 @@
 
 import gc
 from contextlib import nullcontext
+from itertools import islice
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 
@@ -854,4 +857,75 @@ def frozen_after_wrapping(fix):
     model.module.second.requires_grad_(False)
     for _ in steps(model):
         model(batch()).square().sum().backward()
+    return [model]
+
+
+ROWS = torch.arange(48.0).view(16, 3).sin()
+
+
+def trained_on(batches):
+    model = wrap(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for inputs in batches:
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+    return [model]
+
+
+def epochs(sampler, sets_epoch):
+    loader = DataLoader(ROWS, batch_size=4, sampler=sampler, shuffle=sampler is None)
+    for epoch in range(2):
+        if sets_epoch:
+            sampler.set_epoch(epoch)
+        yield from loader
+
+
+@fault("same-batches", "distributed-sampler")
+def no_sampler(fix):
+    torch.manual_seed(0)
+    return trained_on(epochs(DistributedSampler(ROWS) if fix else None, sets_epoch=fix))
+
+
+@fault("same-batches", "split-by-rank")
+def whole_stream(fix):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return islice(ROWS, dist.get_rank(), None, dist.get_world_size()) if fix else iter(ROWS)
+
+    return trained_on(DataLoader(Stream(), batch_size=4))
+
+
+@fault("same-order", "set-epoch")
+def no_set_epoch(fix):
+    return trained_on(epochs(DistributedSampler(ROWS), sets_epoch=fix))
+
+
+@fault("same-draws", "seed-by-rank")
+def one_seed(fix):
+    torch.manual_seed(7 + dist.get_rank() * bool(fix))
+    return trained_on(rows + torch.randn_like(rows) for rows in epochs(DistributedSampler(ROWS), True))
+
+
+@fault("gather-cuts-gradient", "collective-with-backward", "sum-in-backward")
+def gathered_negatives(fix):
+    class Gather(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, own):
+            parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+            dist.all_gather(parts, own)
+            return tuple(parts)
+
+        @staticmethod
+        def backward(ctx, *gradients):
+            total = torch.stack(gradients)
+            if fix:
+                dist.all_reduce(total)
+            return total[dist.get_rank()]
+
+    gather = torch.distributed.nn.functional.all_gather if fix == "collective-with-backward" else Gather.apply
+    model = wrap(mlp())
+    for _ in steps(model):
+        everyone = torch.cat(gather(model(batch())))
+        (everyone @ everyone.T).logsumexp(1).mean().backward()
     return [model]

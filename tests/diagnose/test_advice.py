@@ -8,6 +8,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import ddpviz
 from ddpviz.trace.fixes import FIXES
 
+NOTES = ("same-draws", "gather-cuts-gradient")
+# tests/comparison/test_one_device.py follows these, as only that measurement offers them.
+OF_ONE_DEVICE = {
+    *("scale-sum", "take-mean", "global-count", "gather-for-loss", "drop-division", "average-once"),
+    *("clip-after-average", "share-statistics", "per-example-layer", "share-batch-norm"),
+}
+
 
 def train(rank, step, fix):
     torch.manual_seed(rank)
@@ -32,16 +39,18 @@ def test_each_fix_on_offer_works(name):
     offered = [(each.cause, [fix.id for fix in each.remedies]) for each in faulty.findings]
     assert offered == [(cause, [*fixes, unless] if unless else fixes)]
     assert not unless or faulty.findings[0].remedies[-1].advice.startswith("Only if")
-    with pytest.raises(AssertionError, match=cause):
-        faulty.assert_healthy()
+    if cause not in NOTES:
+        with pytest.raises(AssertionError, match=cause):
+            faulty.assert_healthy()
 
     for fix in fixes:
         fixed = ddpviz.run(train, step, fix, **options)
         fixed.assert_healthy()
+        assert cause not in NOTES or fixed.findings == []
         (weights, untrained), (other_weights, _) = fixed.results
         assert (fix, untrained, weights) == (fix, [], other_weights)
 
 
 def test_no_advice_goes_unfollowed():
     followed = {fix for _, _, fixes, _ in FAULTS.values() for fix in fixes}
-    assert {fix.id for fix in FIXES.values() if fix.advice} == followed
+    assert {fix.id for fix in FIXES.values() if fix.advice} == followed | OF_ONE_DEVICE

@@ -7,6 +7,7 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -152,9 +153,7 @@ def sharded_classes(rank):
     model, centres = DDP(nn.Linear(3, 3)), nn.Parameter(torch.randn(3, 3))
     optimizer = torch.optim.SGD([*model.parameters(), centres], lr=0.1)
     own = model(torch.randn(4, 3))
-    parts = [torch.empty(4, 3) for _ in range(2)]
-    dist.all_gather(parts, own.detach())
-    parts[rank] = own
+    parts = torch.distributed.nn.functional.all_gather(own)
     (torch.cat(parts) @ centres).sum().backward()
     optimizer.step()
 

@@ -68,6 +68,6 @@ def test_further_script_gets_its_cause_and_line(script, expected):
         expected["causes"]
     )
     assert outcome == "ok" or len(run.findings) == 1 or script.stem == "entity_links"
-    assert finding.severity == ("wrong" if outcome == "ok" else "error")
+    assert finding.severity == expected.get("severity", "wrong" if outcome == "ok" else "error")
     assert finding.line in expected["lines"] and finding.stack[-1].line == finding.line
     assert finding.remedies and expected.get("never_advise") not in [fix.id for fix in finding.remedies]

@@ -22,10 +22,10 @@ def saved(run, tmp_path):
 
 def test_a_saved_run_loads_with_its_findings(run, saved):
     assert list(map(str, ddpviz.load(saved).findings)) == list(map(str, run.findings)) != []
-    assert json.loads(saved.read_bytes())["version"] == 3
+    assert json.loads(saved.read_bytes())["version"] == 4
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_trace_of_each_format_opens_whole(version):
     file = Path(__file__).with_name(f"format-{version}.json")
     run, stored = ddpviz.load(file), json.loads(file.read_bytes())
@@ -53,7 +53,7 @@ def test_an_editor_may_have_saved_it_again(saved, encoding):
         (lambda text: "", "damaged"),
         (lambda text: "[1, 2]", "not a ddpviz trace"),
         (lambda text: '{"cells": []}', "not a ddpviz trace"),
-        (lambda text: text.replace('"version":3,', '"version":4,', 1), "newer ddpviz"),
+        (lambda text: text.replace('"version":4,', '"version":5,', 1), "newer ddpviz"),
         (lambda text: text.replace('"kind":"sync"', '"kind":"sink"'), "damaged.*sink"),
         (lambda text: text.replace('"world_size":2', '"world_size":1'), "damaged"),
     ],

@@ -98,7 +98,7 @@ def _coverage(run: Diagnosed) -> str:
             "It was checked for writes to tensors that backward needed, for missing gradients, "
             f"and for weights that become NaN.{weights}"
         )
-        lines.append(
-            "Code that did not run was not checked, nor was whether one device would get these gradients."
-        )
+        lines.append("Code that did not run was not checked.")
+        if len(checked.ranks) > 1:
+            lines.append("To check whether one device would get these gradients, use `ddpviz one-device`.")
     return "\n".join(lines)

@@ -3,7 +3,9 @@
 from ddpviz.diagnose.checkpoints import checkpoint_findings
 from ddpviz.diagnose.collectives import collective_findings
 from ddpviz.diagnose.coverage import checked, limits, missing_ranks
+from ddpviz.diagnose.cut_collectives import cut_collective_findings
 from ddpviz.diagnose.divergence import divergence_findings
+from ddpviz.diagnose.examples import example_findings
 from ddpviz.diagnose.non_finite import find_non_finite, non_finite_findings
 from ddpviz.diagnose.reducer import reducer_findings
 from ddpviz.diagnose.refused_writes import refused_write_findings
@@ -30,6 +32,7 @@ def diagnose(trace: Trace) -> Diagnosis:
         *divergence_findings(trace, comparison, of_reducers, writes),
     ]
     others += non_finite_findings(trace, non_finite, comparison, others)
+    others += [*example_findings(trace), *cut_collective_findings(trace)]
     findings = sorted(writes + others, key=lambda finding: _MOST_SERIOUS_FIRST.index(finding.severity))
     # The user's code may have caught torch's error, and raised another while it handled that one.
     was_handling_it = trace.failed is not None and is_inplace_error(trace.failed.traceback)

@@ -2,12 +2,13 @@
 
 from bisect import bisect
 from collections import Counter, defaultdict
+from itertools import permutations
 
 from msgspec.structs import replace
 
 from ddpviz.diagnose.explanations import finding, quoted
 from ddpviz.trace import Finding, Focus, Severity, pairing
-from ddpviz.trace.events import Forward, Waiting, Where
+from ddpviz.trace.events import Fetched, Forward, Waiting, Where
 from ddpviz.trace.fixes import advise
 from ddpviz.trace.messages import is_peers_fault, says
 from ddpviz.trace.pairing import JOIN_BLOCK, RECEIVES, SENDS, Round
@@ -15,6 +16,11 @@ from ddpviz.trace.parsed import ParsedRank, ParsedTrace
 from ddpviz.trace.phrases import listed, named_ranks
 
 Calls = dict[int, Waiting]  # one call of each rank
+
+_SAME_COUNT_WITHOUT_SAMPLER = (
+    "Give every rank the same number of batches. An IterableDataset takes no sampler, so make its shards equal, "
+    "or loop over `itertools.islice(loader, count)` with the smallest count."
+)
 
 
 def ended_in_collective(trace: ParsedTrace) -> bool:
@@ -197,11 +203,50 @@ def _describe_order(trace: ParsedTrace, calls: Calls) -> Finding:
     call, lines = calls[rank], _positions(trace)
     if all(call != each.waiting for each in trace.ranks):
         lines.append(quoted(trace, f"The first call that found no match was rank {rank}'s", call.where))
-    why, ids = _why(trace, call, calls, is_evaluating=(rank, call.where) in evaluating)
+    counts = _unequal_batch_counts(trace)
+    if counts:
+        why, ids = _describe_counts(trace, counts)
+    else:
+        why, ids = _why(trace, call, calls, is_evaluating=(rank, call.where) in evaluating)
     summary = f"Rank {rank} started {describe_call(call)}, and not every rank made the same call."
     if call.op in (*SENDS, *RECEIVES):
         summary = f"Rank {rank} started {describe_call(call)}, and that rank never made the matching call."
-    return _finding(trace, rank, call, [], summary, [*lines, why], ids)
+    described = _finding(trace, rank, call, [], summary, [*lines, why], ids)
+    if any(count.is_iterable for count in counts.values()):
+        described.remedies[0] = replace(described.remedies[0], advice=_SAME_COUNT_WITHOUT_SAMPLER)
+    return described
+
+
+def _unequal_batch_counts(trace: ParsedTrace) -> dict[int, Fetched]:
+    """How far each rank got in the first training pass in which one ran out of batches, and another trained on."""
+    calls = (call for rank in trace.ranks for call in pairing.calls_of(rank))
+    if any(call.purpose == "join" for call in calls):
+        return {}
+    passes: dict[tuple[Where | None, int], dict[int, Fetched]] = defaultdict(dict)
+    for rank in trace.ranks:
+        for count in rank.events_of(Fetched):
+            passes[count.where, count.number][rank.rank] = count
+    for counts in passes.values():
+        for short, long in permutations(counts.values(), 2):
+            trained_on = long.backwards > short.backwards or (long.backwards > 0 and not long.ended)
+            if short.ended and long.batches > short.batches and trained_on:
+                return counts
+    return {}
+
+
+def _describe_counts(trace: ParsedTrace, counts: dict[int, Fetched]) -> tuple[str, list[str]]:
+    ranks: dict[str, list[int]] = defaultdict(list)
+    for rank, count in counts.items():
+        ranks[f"{'' if count.ended else 'at least '}{count.batches}"].append(rank)
+    numbers = listed([f"{number} on {named_ranks(own)}" for number, own in ranks.items()], None)
+    where = next(iter(counts.values())).where
+    why = quoted(trace, f"The ranks have different numbers of batches, {numbers}, from the loader", where)
+    return why, _fixes_for_unequal_counts(trace)
+
+
+def _fixes_for_unequal_counts(trace: ParsedTrace) -> list[str]:
+    can_join = not any(map(_has_user_calls_in_steps, trace.ranks))
+    return ["same-batch-count", "join"] if can_join else ["same-batch-count"]
 
 
 def _why(trace: ParsedTrace, call: Waiting, calls: Calls, is_evaluating: bool) -> tuple[str, list[str]]:
@@ -241,9 +286,9 @@ def _why(trace: ParsedTrace, call: Waiting, calls: Calls, is_evaluating: bool) -
             why = "Either only some ranks make this call before backward, or one of them has skipped its backward."
             return why, ["same-collectives"]
         if any(map(pairing.has_finished, trace.ranks)):
-            can_join = not any(map(_has_user_calls_in_steps, trace.ranks))
-            why = "One rank ran out of batches while another still had some."
-            return why, ["same-batch-count", "join"] if can_join else ["same-batch-count"]
+            return "One rank ran out of batches while another still had some.", _fixes_for_unequal_counts(
+                trace
+            )
         why = "Either only some ranks make this call, or the ranks have different numbers of batches."
         return why, ["same-collectives", "same-batch-count"]
     return "", ["same-collectives"]

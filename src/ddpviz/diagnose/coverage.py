@@ -2,7 +2,7 @@
 
 from ddpviz.diagnose.weights import Comparison
 from ddpviz.trace import Finding, Trace
-from ddpviz.trace.events import Backward, Collective, Conflict, Forward, Step, Sync, Unrecorded, Wrap
+from ddpviz.trace.events import Backward, Conflict, Forward, Step, Sync, Unrecorded, Wrap
 from ddpviz.trace.findings import Checked
 from ddpviz.trace.messages import is_inplace_error, parse_inplace_error
 from ddpviz.trace.parsed import ParsedTrace, parse
@@ -91,12 +91,6 @@ def _unjudged(trace: ParsedTrace, comparison: Comparison) -> list[str]:
         f"{reduction.module} has a communication hook. Whether it averages the gradients was not checked."
         for reduction in reductions
         if reduction.comm_hook
-    ]
-    sentences += [
-        f"{call.op}{at(call.where)} was given a tensor that needs a gradient, and its results carry none. "
-        "Whether the loss needs that gradient was not checked."
-        for call in trace.events_of(Collective)
-        if call.drops_gradient
     ]
     differences = {
         "The ranks' weights differed until you averaged them, as in local SGD.": comparison.averaged_later,

@@ -1,8 +1,11 @@
 """Reads the autograd graph: its nodes, and the tensors that each has saved."""
 
+import inspect
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Set
 from functools import cache
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -111,6 +114,19 @@ def accumulator(parameter: Tensor) -> Node:
 
 def is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
+
+
+def running_functions() -> list[CodeType]:
+    """Inside a custom Function's forward, the code of each forward on the stack. Otherwise nothing."""
+    if torch._C._is_fwd_grad_enabled() or torch.is_grad_enabled():  # `no_grad` turns off only the second
+        return []
+    codes = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [code for code in codes if code.co_name == "forward"]
+
+
+def forward_of(node: Node) -> CodeType | None:
+    """The code of the forward of the custom Function that made a node."""
+    return getattr(inspect.unwrap(node._forward_cls.forward), "__code__", None) if is_custom(node) else None
 
 
 def is_in_a_graph(node: Node) -> bool:

@@ -13,7 +13,7 @@ ALWAYS = {
     "torch:Tensor": "_base _version",
     "torch:UntypedStorage": "_cdata",
     "torch._C": """DisableTorchFunction _DisableAutocast _TorchDispatchModeKey _are_functorch_transforms_active
-        _current_autograd_node _dispatch_has_kernel_for_dispatch_key _get_dispatch_mode _is_tracing
+        _current_autograd_node _dispatch_has_kernel_for_dispatch_key _get_dispatch_mode _is_tracing _is_fwd_grad_enabled
         _dispatch_get_all_op_names _len_torch_dispatch_stack DispatchKey TensorBase""",
     "torch._C:_autograd": """_saved_tensors_hooks_disable _saved_tensors_hooks_enable
         _saved_tensors_hooks_is_enabled _unsafe_set_version_counter""",
@@ -22,6 +22,7 @@ ALWAYS = {
         _saved_running_var _saved_training""",
     "torch._C:_nn": "_parse_to",
     "torch.autograd": "_engine_run_backward _get_sequence_nr",
+    "torch.autograd.function:InplaceFunction._backward_cls": "_forward_cls",
     "torch.autograd:Variable": "_execution_engine",
     "torch.distributed:ProcessGroup": "_device_types _get_backend _get_sequence_number_for_group",
     "torch.distributed:Reducer": "_get_zeros_like_grad_buckets prepare_for_backward",
@@ -37,6 +38,7 @@ ALWAYS = {
         _pop_mode_temporarily _push_mode""",
     "torch.utils.checkpoint": "_checkpoint_hook _recomputation_hook",
     "torch.utils.data.dataloader": "_BaseDataLoaderIter",
+    "torch.utils.data.dataloader:_BaseDataLoaderIter": "_dataset _index_sampler _next_index _reset",
     "torch.utils._device": "DeviceContext _device_constructors",
 }
 # Importing the compiler takes seconds, so these are checked only when a recorder starts.

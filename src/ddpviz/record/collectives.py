@@ -20,7 +20,7 @@ from ddpviz.internals.tensors import sample, tensors_in, unwatched
 from ddpviz.record import fingerprints, new_nodes, writes
 from ddpviz.record.state import State
 from ddpviz.record.user_code import owner_of
-from ddpviz.trace.events import Collective, Waiting
+from ddpviz.trace.events import Collective, CutCollective, Waiting
 from ddpviz.trace.pairing import JOIN_BLOCK, RECEIVES, SENDS
 
 _NEW_GROUP = ("new_group", "new_subgroups", "split_group")
@@ -130,7 +130,6 @@ class CollectiveHooks:
             event.before = sample(sent[0]) if sent else []
             event.shape = list(sent[0].shape) if sent else None
             is_gather = op.startswith(("all_gather", "all_to_all")) and bool(sent)
-            event.drops_gradient = is_gather and torch.is_grad_enabled() and sent[0].requires_grad
             before = [] if is_async else writes.before(state, written)
             for tensor in written if is_async else ():
                 writes.expect_unseen(state, tensor, op, where)
@@ -148,7 +147,15 @@ class CollectiveHooks:
             result = call()
             if state.backward:
                 state.backward.user_collectives += 1
+                state.cuts.communicating.add(type(graph.running_node()))
             with unwatched():
+                for tensor in written:
+                    state.flows.untag(tensor)
+                if sent:
+                    cut = CutCollective(op, "nothing", waiting.members, where=where)
+                    state.cuts.after_collective(
+                        cut, waiting.reduce_op, sent[0], written, state.uses.awaits_backward
+                    )
                 event.after = sample(written[0]) if written and not is_async else []
                 event.changes = writes.after(state, before, "user", op, where)
             self.stream.add(event, where)

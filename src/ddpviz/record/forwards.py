@@ -13,8 +13,10 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.internals import ddp, graph, modes
-from ddpviz.internals.tensors import finite, is_capturing, is_readable, sample, unwatched
+from ddpviz.internals.tensors import finite, is_capturing, is_readable, sample, tensors_in, unwatched
 from ddpviz.record import new_nodes, saved_tensors
+from ddpviz.record.checksums import length_of
+from ddpviz.record.draws import FOLLOWED_BACKWARDS
 from ddpviz.record.names import Model
 from ddpviz.record.state import RunningModule, State
 from ddpviz.trace.events import Forward, Normalised, Values
@@ -52,7 +54,12 @@ class ForwardHooks:
         if isinstance(module, torch.jit.ScriptModule):
             state.stream.cannot_see("torchscript")
         # A forward inside backward is a checkpoint's recomputation, not a call by the user.
-        if isinstance(modes.uncompiled(module), DistributedDataParallel) or graph.running_node() is not None:
+        if graph.running_node() is not None:
+            return
+        if isinstance(modes.uncompiled(module), DistributedDataParallel):
+            if state.flows.is_active or state.flows.backwards < FOLLOWED_BACKWARDS:
+                with unwatched():
+                    state.flows.batch_sizes.update(map(length_of, tensors_in(args)))
             return
         enters_wrapped_model = layer and layer.model.wrapped and layer.model is not running.model
         if enters_wrapped_model or (running.model is None and _has_tensors(module)):

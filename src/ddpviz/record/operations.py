@@ -22,6 +22,8 @@ from ddpviz.internals import ddp, graph, modes
 from ddpviz.internals.patching import patched
 from ddpviz.internals.tensors import storage_of, tensors_in, unwatched
 from ddpviz.record import backward, fingerprints, new_nodes, optimizers, writes
+from ddpviz.record.checksums import checksum
+from ddpviz.record.draws import DRAWS
 from ddpviz.record.state import State
 from ddpviz.trace.events import (
     DATA_ASSIGNMENT,
@@ -44,6 +46,8 @@ _OPERATORS = {
 _NORMS = ("batch_norm", "instance_norm", "native_batch_norm", "batch_norm_gather_stats_with_counts")
 _TO_NUMPY = ("numpy", "__array__")
 _COMPUTED_ATTRIBUTES = ("data", "T", "mT")
+_FROM_PYTHON = ("tensor", "as_tensor")
+_STARTS_FLOW = {*DRAWS, *_FROM_PYTHON}
 
 
 class OperationHooks(TorchFunctionMode):
@@ -104,7 +108,21 @@ class OperationHooks(TorchFunctionMode):
                         attach_saves()
                 if state.uses.awaits_backward and state.backward is None:
                     state.uses.after_operation(op, arguments, result, made_node)
+        if (state.flows.is_active or op in _STARTS_FLOW) and not state.in_loader:
+            with unwatched():
+                self._follow(name, args, kwargs, args[0] if op == "__setitem__" else result, made_node)
         return result
+
+    def _follow(self, name: str, args: Any, kwargs: dict[str, Any], made: Any, made_node: bool) -> None:
+        state = self.state
+        if graph.under_functorch():
+            return
+        state.flows.after_operation(name, (*args, *kwargs.values()) if kwargs else args, made, made_node)
+        if name in DRAWS:
+            if state.reducers and state.backward is None and not isinstance(made, torch.nn.Parameter):
+                state.draws.after_draw(name, made, kwargs.get("generator") is not None)
+        elif name in _FROM_PYTHON and state.batch_without_tensors and not made_node:
+            state.flows.tag(made, state.batch_without_tensors, checksum(made) or 0)
 
     def _before(
         self, op: str, name: str, func: Any, args: Any, kwargs: Any
@@ -131,6 +149,8 @@ class OperationHooks(TorchFunctionMode):
         if state.backward is None:
             with unwatched():
                 optimizers.count_updates_by_hand(state)
+                state.cuts.before_backward(args[0])
+                state.flows.loss = checksum(args[0]) if state.flows.is_active else None
         with backward.recording(state, _BACKWARDS[func], args[0], kwargs):
             gradients = func(*args, **kwargs)
         # For a gradient penalty, backward saves tensors of its own. On a GPU it does so in another

@@ -1,14 +1,12 @@
 """Records optimizer steps. It looks at the parameters before and after, because a fused step makes no torch calls."""
 
-import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ddpviz.internals import ddp, modes
+from ddpviz.internals import modes
 from ddpviz.internals.patching import patched
 from ddpviz.internals.tensors import is_capturing, storage_of, unwatched
 from ddpviz.record import fingerprints, new_nodes, reducers, saved_tensors, writes
@@ -22,25 +20,11 @@ class OptimizerHooks:
         self.state = state
         # Several can be running, because one optimizer may step another, as ZeRO does for its shard.
         self._before: dict[int, list[writes.BeforeWrite]] = {}
-        self._first_steps: weakref.WeakKeyDictionary[Any, int] = (
-            weakref.WeakKeyDictionary()
-        )  # of each loader's pass
 
     def install(self, cleanup: ExitStack) -> None:
         cleanup.enter_context(register_optimizer_step_pre_hook(modes.untraced(self.before_step)))
         cleanup.enter_context(register_optimizer_step_post_hook(modes.untraced(self.after_step)))
         cleanup.enter_context(patched(Optimizer, "__init__", self.state.steps.construct))
-        cleanup.enter_context(patched(ddp.LOADER_ITERATOR, "__next__", self.next_batch))
-
-    def next_batch(self, next_batch: Callable[[Any], Any], batches: Any) -> Any:
-        """Counts epochs. A pass over a loader without any step, as in validation, is not one."""
-        first_step = self._first_steps.setdefault(batches, self.state.stream.step)
-        try:
-            return next_batch(batches)
-        except StopIteration:
-            self.state.epochs += self.state.stream.step > first_step
-            self._first_steps.pop(batches, None)
-            raise
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         state, parameters = self.state, parameters_of(optimizer)

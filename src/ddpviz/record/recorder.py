@@ -14,6 +14,7 @@ from ddpviz.record.checkpoints import CheckpointHooks
 from ddpviz.record.collectives import CollectiveHooks
 from ddpviz.record.event_stream import Sink
 from ddpviz.record.forwards import ForwardHooks
+from ddpviz.record.loaders import LoaderHooks
 from ddpviz.record.operations import OperationHooks
 from ddpviz.record.optimizers import OptimizerHooks
 from ddpviz.record.state import State
@@ -38,6 +39,7 @@ class Recorder:
         with ExitStack() as cleanup:
             for hooks in (OptimizerHooks(state), wrappers.WrapperHooks(state), CheckpointHooks(state)):
                 hooks.install(cleanup)
+            LoaderHooks(state).install(cleanup)
             CollectiveHooks(state).install(cleanup, self._after_imports)
             ForwardHooks(state, mode).install(cleanup)
             mode.install(cleanup)

@@ -86,6 +86,7 @@ def end_backward(state: State, backward: RunningBackward, failed: bool, reached:
         for wrapper, reducer in list(state.reducers.items())
         if reducer.arrived
     }
+    state.flows.end_backward([] if failed else [reducer.model.label for reducer in results])
     reduced = [reducer for reducer, result in results.items() if result.complete]
     size = 0
     for reducer in reduced:

@@ -12,7 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.internals.graph import Node
 from ddpviz.internals.tensors import version
+from ddpviz.record.cut_collectives import CutCollectives
+from ddpviz.record.draws import Draws
 from ddpviz.record.event_stream import EventStream, Sink
+from ddpviz.record.flows import Flows, Source
 from ddpviz.record.names import Model, Names
 from ddpviz.record.parameter_uses import ParameterUses
 from ddpviz.record.step_limit import StepCounts
@@ -119,6 +122,12 @@ class State:
     def __init__(self, sink: Sink, max_steps: int | None) -> None:
         self.stream, self.names, self.steps = EventStream(sink), Names(), StepCounts(max_steps)
         self.uses = ParameterUses(self.stream)
+
+        # What the loss is computed from (flows.py).
+        self.flows = Flows(self.stream, self.names)
+        self.draws, self.cuts = Draws(self.stream, self.flows), CutCollectives(self.flows)
+        self.in_loader = False  # a DataLoader is making a batch
+        self.batch_without_tensors: Source | None = None  # such as one of texts, which the loop will tokenise
 
         # What is running now.
         self.thread = threading.get_ident()

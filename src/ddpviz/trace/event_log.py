@@ -15,6 +15,7 @@ KEPT_CALLS = 2_000
 KEPT_FIRST_REDUCTIONS = 500
 # These limit what is kept from steps before the latest ones.
 KEPT_EVIDENCE = 2_000
+KEPT_PASSES = 4  # of the loaders on one line
 KEPT_WHOLE_STEPS = 10
 KEPT_CONTEXT = 20_000  # events of those whole steps
 
@@ -87,7 +88,8 @@ class EventLog:
         if key is not None and key not in self._seen and len(self._seen) < KEPT_EVIDENCE:
             self._seen.add(key)
             self._evidence.add(event.index)
-            if len(self._whole_steps) < KEPT_WHOLE_STEPS:
+            needs_context = not isinstance(event, ev.InLoss | ev.Fetched)
+            if needs_context and len(self._whole_steps) < KEPT_WHOLE_STEPS:
                 self._whole_steps.add(event.step)
 
     def _retire(self, event: ev.AnyEvent) -> None:
@@ -113,8 +115,10 @@ def _evidence_key(event: ev.Event) -> Hashable:
             return "recomputed", event.where, event.raised
         case ev.Unrecorded():
             return "blind", event.feature
-        case ev.Collective(drops_gradient=True):
-            return "gather", event.where
+        case ev.InLoss():
+            return "in loss", event.index
+        case ev.Fetched(ended=True) if event.number <= KEPT_PASSES:
+            return "pass", event.index
         case ev.Conflict():
             writes = frozenset((write.where, write.changed) for write in event.writes)
             tensor = event.save.tensor

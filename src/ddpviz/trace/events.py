@@ -304,7 +304,62 @@ class Collective(Event):
     after: Values = []
     changes: list[Change] = []  # where it wrote to a saved tensor, a parameter or a buffer
     shape: list[int] | None = None  # of the tensor that it sent
-    drops_gradient: bool = False  # it gathered a tensor that needs a gradient, and its results carry none
+
+
+class Fetched(Event):
+    """A DataLoader gave a batch while gradients were on, or ran out. `where` asked for the pass's first batch."""
+
+    number: int  # of the pass, among those on its line
+    batches: int  # so far in this pass
+    backwards: int  # through wrapped models, so far in this pass
+    ended: bool = False
+    is_iterable: bool = False  # it reads an IterableDataset
+
+
+class InLoss(Event, kw_only=True):
+    """Something that the loss of a backward was computed from. Only the first few of each line are recorded.
+
+    These events hold 32-bit checksums in place of data. None stands for what could not be read.
+    """
+
+    modules: list[str] = []  # the wrapped models that the backward reached
+    backward: int = 0  # counts the backward passes that reached one
+    route: int = 0  # equal on ranks that took the same parts of it
+
+
+class Batch(InLoss):
+    """A batch of a DataLoader. `where` asked for the first batch of its pass."""
+
+    loader: int  # tells apart the loaders of one rank
+    content: int | None
+    indices: int | None = None  # None for an IterableDataset
+    stored: int | None = None  # of what the dataset holds
+    is_first: bool = False  # in its pass
+    restarts: bool = False  # the loader had just run out
+    has_sampler: bool = False  # a DistributedSampler
+    epoch: int | None = None  # of that sampler's epoch, if it shuffles
+
+
+class Noise(InLoss):
+    """Random numbers, with a row for each example."""
+
+    op: str
+    shape: list[int]
+    values: int | None
+    has_generator: bool = False  # the user passed one
+    loss: int | None = None
+
+
+class CutCollective(InLoss):
+    """The user's own collective, for which the backward sent nothing to the other ranks."""
+
+    op: str
+    # What still carries a gradient: the rank's own tensor, put among the gathered ones or summed with the
+    # others in place, or whatever a custom Function's backward returns.
+    keeps: Literal["nothing", "own-part", "own-term", "function"]
+    group: tuple[int, ...] | None = None  # its ranks, where those are not all
+    function: str = ""
+    gradient: int | None = None  # for an all_reduce with AVG, of the gradient of its result
 
 
 class Unsynced(Struct):
@@ -370,6 +425,10 @@ AnyEvent = (
     | AllReduce
     | BackwardEnd
     | Collective
+    | Fetched
+    | Batch
+    | Noise
+    | CutCollective
     | Step
     | Unrecorded
 )

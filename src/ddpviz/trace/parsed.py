@@ -112,6 +112,11 @@ class ParsedTrace(Trace, kw_only=True):
     def events_of(self, kind: type[E]) -> list[E]:
         return [event for rank in self.ranks for event in rank.events_of(kind)]
 
+    def peers_of(self, rank: ParsedRank, modules: list[str]) -> set[int]:
+        """The other ranks with which DDP averages the gradients of any of these models."""
+        wraps = filter(None, map(rank.wrap_of, modules))
+        return {peer for wrap in wraps for peer in wrap.group or range(self.world_size)} - {rank.rank}
+
 
 def parse(trace: Trace) -> ParsedTrace:
     if isinstance(trace, ParsedTrace):

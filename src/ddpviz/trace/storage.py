@@ -16,9 +16,8 @@ from ddpviz.trace.first_failure import SIGTERM, settle
 from ddpviz.trace.trace import LEFT_OUT, Trace
 
 FORMAT = "ddpviz-trace"
-# Formats 1 and 2 lack some fields, and are read as they are. A reader of format 2 would take
-# standardised samples for raw ones.
-VERSION = 3
+# Earlier formats lack some fields and kinds of event, and are read as they are.
+VERSION = 4
 MAX_BYTES = 500_000_000
 # What faulthandler appends under `watch`. It may land in the middle of a line that is being written.
 _SIGTERM_STACK = re.compile(r"(?:Stack|Thread 0x\w+|Current thread 0x\w+) \(most recent call first\):\r?\n")

@@ -86,8 +86,8 @@ real = ddpviz.run(train, DDP, buffer_sync="bump", device="cpu")
 real.picture("collectives")
 
 # %% [markdown]
-# Each lane lists what one rank exchanged with the other. The "bucket order" is housekeeping that DDP does once.
-# The rest is of three kinds.
+# Each lane lists what one rank exchanged with the other. DDP sends gradients in groups, called **buckets**. The
+# "bucket order" is housekeeping that it does once, to agree on those groups. The rest is of three kinds.
 #
 # 1. **At wrapping**, rank 0's parameters and buffers are copied to every rank, so that all start alike.
 # 2. **During backward**, the gradients are averaged. Each rank then takes the same step by itself.

@@ -61,6 +61,35 @@ def test_from_the_start_nothing_later_is_given_away(page, show):
     expect(view.locator(".source .current")).to_contain_text("b = model(right)")
 
 
+def test_next_leads_on_from_where_a_picture_opens(page, show):
+    view = show(shown("no_sync").picture("wrapper"))
+    expect(view.locator(".count")).to_contain_text("Before step 1")
+    expect(view.locator(".box.later, .box.now")).to_have_count(0)
+    view.get_by_role("button", name="Next step").click()
+    expect(view.locator(".count")).to_contain_text("Step 1 of")
+
+    view = show(shown("bump").picture("graph"))
+    expect(view.locator(".sentence")).to_contain_text("and raises")
+    view.get_by_role("button", name="From the start").click()
+    expect(view.locator(".count")).to_contain_text("Step 1 of")
+    view.get_by_role("button", name="Go to the fault").click()
+    expect(view.get_by_role("button", name="Next step")).to_be_disabled()
+
+
+def test_a_graph_that_is_hidden_or_left_logs_no_error(page, show):
+    logged = []
+    page.on("console", lambda message: logged.append(message.text))
+    view = show(shown("bump").picture("graph"))
+    two_frames = "() => new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
+    for display in ("none", "block"):
+        view.evaluate("(view, display) => { view.style.display = display; }", display)
+        page.evaluate(two_frames)
+    assert view.locator(".wires .line").first.evaluate("line => line.getTotalLength()") > 5
+    view.get_by_role("tab", name="Wrapper").click()
+    page.evaluate(two_frames)
+    assert logged == []
+
+
 def test_every_step_of_every_picture_is_drawn_on_a_phone(page, show):
     page.set_viewport_size(PHONE)
     for name in RUNS | MORE_RUNS:

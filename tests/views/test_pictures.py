@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from msgspec.structs import replace
-from support.shown_runs import MORE_RUNS, RUNS, shown
+from support.shown_runs import MORE_RUNS, RUNS, net, shown
+from torch.nn.parallel import DistributedDataParallel
 
 import ddpviz
 from ddpviz.trace import Diagnosis
@@ -143,6 +145,21 @@ def test_backward_walks_through_the_second_forward_into_the_first():
     assert first.at < found.drawing.write.at < second.at < second.reached < first.reached == found.target
     assert found.drawing.nodes[first.parents[0]].reached is None
     assert "is at version 4; expected version 3" in shown("bump").error
+
+
+def test_the_graph_tells_every_write_that_leads_to_the_version_in_the_error():
+    def spare_forwards(rank):
+        model = DistributedDataParallel(net())
+        outputs = [model(batch) for batch in torch.randn(7, 8, 4)]
+        (outputs[0] + outputs[1]).sum().backward()
+
+    run = ddpviz.run(spare_forwards, buffer_sync="bump", device="cpu")
+    (found,) = (each.scenes[0] for each in built(run).pictures if each.name == "graph")
+    assert "is at version 9; expected version 4" in run.error
+    told = re.findall(r"goes from (\d) to (\d)", " ".join(frame.sentence for frame in found.frames))
+    assert told == [("4", "5"), ("5", "6"), ("6", "7"), ("7", "9")]
+    later = [each.text.split(",")[0] for each in found.drawing.write.later]
+    assert later == ["again before forward 4", "again before forward 5", "and 2 more writes"]
 
 
 @pytest.mark.parametrize(

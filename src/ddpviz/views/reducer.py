@@ -121,6 +121,8 @@ class Checklist:
         verb = "starts a new checklist, in place of the last" if at else "starts a checklist"
         text = f"At the end of forward {forward.call}, DDP {verb}: it expects one gradient for each of "
         text += f"{counted(len(self.entries), 'parameter')}."
+        if not at:
+            text += " They are grouped in buckets, and DDP averages a bucket as soon as it is full."
         self.excused = [name for name in self._unused(call) if name in self.entries]
         if self.excused and self.reduction.static_graph:
             text += f" It ticks {_in_brief(self.excused)} itself, as the first step did not use them."

@@ -91,13 +91,15 @@ def _headline(trace: ParsedTrace, diagnosis: Diagnosis) -> tuple[Tone, str]:
     if backward_raised or any(finding.severity == "error" for finding in findings):
         return "bad", "Raised an error, which your code caught"
     if wrong := [finding.cause for finding in findings if finding.severity == "wrong"]:
-        return "warn", _NOT_GRADIENTS[wrong[0]][1] if wrong[
-            0
-        ] in _NOT_GRADIENTS else "Ran, with wrong gradients"
+        _, headline = _NOT_GRADIENTS.get(wrong[0], ("", "Ran, with wrong gradients"))
+        return "warn", headline
     if not any(rank.events for rank in trace.ranks):
         return "info", "Ran, but nothing was checked"
     if (trace.world_size > 1 or trace.backend == "no backend") and not diagnosis.saw_ddp:
         return "info", "Ran without DDP, so nothing was checked"
+    has_forward = any(rank.saves for rank in trace.ranks)
+    if has_forward and not any(rank.backwards or rank.dropped for rank in trace.ranks):
+        return "info", "Ran with no backward, so nothing that was saved was checked"
     return "good", "Ran without error"
 
 

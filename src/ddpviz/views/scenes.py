@@ -18,6 +18,7 @@ MARKS = {"bad": "X", "warn": "!"}  # how the text form shows a tone
 OLD_TRACE = (
     "This trace was saved by an earlier ddpviz, which did not record what this picture needs. Run it again."
 )
+OVERVIEW = "This is the whole picture. Next goes through it from the start, one step at a time."
 
 Tone = Literal["good", "bad", "warn", "info"]
 
@@ -70,6 +71,7 @@ class Scene(Struct, omit_defaults=True):
     text: str = ""  # the drawing in plain text; the timeline's is made only when it is printed
     role: str = ""  # of the tensor that a timeline follows
     shows_cause: bool = False
+    summary: str = ""  # with no fault to open on, it opens on the whole drawing and this sentence
 
 
 @dataclass
@@ -87,10 +89,12 @@ class Narration:
         return len(self.frames) - 1
 
     def scene(self, label: str, drawing: Any, text: list[str], notes: list[str], fault: int | None) -> Scene:
-        """The scene opens on the frame `fault`. With no fault it opens on the last frame."""
-        target, name = (len(self.frames) - 1, "the end") if fault is None else (fault, "the fault")
-        frames, shows_cause = self.with_excerpts(), fault is not None
-        return Scene(label, drawing, frames, 0, target, name, notes, "\n".join(text), shows_cause=shows_cause)
+        """The scene opens on the frame `fault`. With no fault it opens on an overview, before the first frame."""
+        scene = Scene(label, drawing, self.with_excerpts(), 0, fault, "the fault", notes, "\n".join(text))
+        if fault is None:
+            scene.target, scene.target_name, scene.summary = len(self.frames) - 1, "the end", OVERVIEW
+        scene.shows_cause = fault is not None
+        return scene
 
     def with_excerpts(self) -> list[Frame]:
         """Gives each frame its source. Frames share an excerpt where they can, so that only the marker moves."""

@@ -47,12 +47,20 @@ class TensorBox(Struct):
     readings: list[Version]
 
 
+class LaterWrite(Struct):
+    at: int
+    text: str
+
+
 class WriteBox(Struct):
+    """The write that decided the outcome, and those that moved the version further."""
+
     depth: int
     at: int
     title: str
     detail: str
     fate: str
+    later: list[LaterWrite]
 
 
 class Drawing(Struct, omit_defaults=True):
@@ -109,6 +117,16 @@ def tell_write(conflict: ev.Conflict, write: ev.Overwrite) -> str:
     else:
         effect = f"Its version stays at {write.version}{', but its value changes' if write.changed else ''}."
     return f"{capitalised(writer_of(write)[1])} writes to {named_tensor(conflict.save.tensor)} in place. {effect}"
+
+
+def tell_later_writes(conflict: ev.Conflict, writes: list[ev.Overwrite], before: int) -> str:
+    """`before` is the version that the first of them found."""
+    tensor, writer = named_tensor(conflict.save.tensor), writer_of(writes[-1])[1]
+    text = f"{capitalised(writer)} writes to {tensor} again."
+    if len(writes) > 1:
+        text = f"{len(writes)} more writes to {tensor} follow. The last is {writer}."
+    now, saved = writes[-1].version, conflict.save.version
+    return f"{text} Its version goes from {before} to {now}, and the node still expects {saved}."
 
 
 def tell_check(save: ev.Save, conflict: ev.Conflict | None, whose: str) -> tuple[str, str, Tone]:

@@ -1,6 +1,6 @@
 """The graph picture: forward builds the graph, a write changes a saved tensor, and backward reaches it."""
 
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from ddpviz.trace import Finding
 from ddpviz.trace import events as ev
@@ -8,6 +8,7 @@ from ddpviz.trace.parsed import BackwardPass, ParsedRank, ParsedTrace
 from ddpviz.trace.phrases import backward_raises, capitalised, counted, named_tensor
 from ddpviz.views.graph.drawing import (
     Drawing,
+    LaterWrite,
     Node,
     Outline,
     TensorBox,
@@ -16,6 +17,7 @@ from ddpviz.views.graph.drawing import (
     as_text,
     place_of,
     tell_check,
+    tell_later_writes,
     tell_write,
     writer_of,
 )
@@ -23,6 +25,7 @@ from ddpviz.views.graph.layout import MIDDLE, Group, Operation, arrange, operati
 from ddpviz.views.scenes import MAX_SCENES, OLD_TRACE, Absent, Narration, Saved, Scene, Tone, rank_at_fault
 
 MAX_HELD = 2  # other saved tensors named on a node
+MAX_LATER_WRITES = 3  # frames; the last of them tells all the writes that are left
 
 
 def graph_scenes(trace: ParsedTrace, finding: Finding | None) -> list[Scene]:
@@ -184,21 +187,35 @@ class GraphScene:
             outlines.append(Outline(first.lane, first.depth, last.depth, title, detail))
         return outlines
 
-    def _comes_after_write(self, group: Group) -> bool:
-        if not self.write or not self.holder or group.operations[0].order <= self.holder.order:
+    def _comes_after(self, group: Group, write: ev.Overwrite) -> bool:
+        if not self.holder or group.operations[0].order <= self.holder.order:
             return False
         forward = self._forward(group) if group.stretch != self.holder.stretch else None
         indexes = [*group.operations[0].node.saves, *([forward.index] if forward else [])]
-        return self.writer in group.operations or any(index > self.write.index for index in indexes)
+        is_writer = write is self.write and self.writer in group.operations
+        return is_writer or any(index > write.index for index in indexes)
+
+    def _writes_by_frame(self) -> list[list[ev.Overwrite]]:
+        """The decisive write, and then each later one that explains the version which backward finds."""
+        if not (self.conflict and self.write):
+            return []
+        later = [each for each in self.conflict.writes if each.bumped and each.index > self.write.index]
+        alone, rest = later[: MAX_LATER_WRITES - 1], later[MAX_LATER_WRITES - 1 :]
+        frames = [[write] for write in (self.write, *alone)]
+        return [*frames, rest] if rest else frames
 
     def _grow(self) -> None:
-        split = next((at for at, group in enumerate(self.groups) if self._comes_after_write(group)), None)
-        split = len(self.groups) if split is None else split
-        for groups in (self.groups[:split], self.groups[split:]):
-            for _, members in groupby(groups, lambda group: group.stretch):
-                self._tell_forward(list(members))
-            if self.write and not self.drawing.write:
-                self._tell_write(self.write)
+        untold = self.groups
+        for writes in self._writes_by_frame():
+            before = list(takewhile(lambda group: not self._comes_after(group, writes[-1]), untold))  # noqa: B023
+            untold = untold[len(before) :]
+            self._tell_forwards(before)
+            self._tell_writes(writes)
+        self._tell_forwards(untold)
+
+    def _tell_forwards(self, groups: list[Group]) -> None:
+        for _, members in groupby(groups, lambda group: group.stretch):
+            self._tell_forward(list(members))
 
     def _tell_forward(self, groups: list[Group]) -> None:
         operations = [each for group in groups for each in group.operations]
@@ -223,20 +240,28 @@ class GraphScene:
         for group in groups:
             self.nodes[group].at = at
 
-    def _tell_write(self, write: ev.Overwrite) -> None:
-        assert self.save and self.conflict and self.drawing.tensor
-        fate, text = self.conflict.harm, tell_write(self.conflict, write)
+    def _tell_writes(self, writes: list[ev.Overwrite]) -> None:
+        assert self.conflict and self.drawing.tensor
+        write, fate, readings = writes[-1], self.conflict.harm, self.drawing.tensor.readings
         tone: Tone = "bad" if fate == "broken" else "warn" if fate else "info"
-        at = self.story.add("the write", text, write.where, tone)
-        place = place_of(write.where, self.end.where)
+        title, place = writer_of(write)[0], place_of(write.where, self.end.where)
         detail = f"before forward {write.call}, {place}".strip(", ") if write.call else place
-        _, depth = tensor_depths(self.groups, list(self.holds))
-        self.drawing.write = WriteBox(depth, at, writer_of(write)[0], detail, fate or "harmless")
-        self.drawing.tensor.readings.append(Version(at, write.version, write.bumped, write.changed))
+        if box := self.drawing.write:
+            text = tell_later_writes(self.conflict, writes, readings[-1].version)
+            at = self.story.add("a later write", text, write.where, tone)
+            again = "again" if title == box.title else f"then {title}"
+            text = f"and {len(writes)} more writes" if len(writes) > 1 else f"{again} {detail}".strip()
+            box.later.append(LaterWrite(at, text))
+        else:
+            at = self.story.add("the write", tell_write(self.conflict, write), write.where, tone)
+            _, depth = tensor_depths(self.groups, list(self.holds))
+            self.drawing.write = WriteBox(depth, at, title, detail, fate or "harmless", [])
+        readings.append(Version(at, write.version, write.bumped, write.changed))
         for group, node in self.nodes.items():
             save = self.holds.get(group.operations[0])
             conflict = self.conflicts.get(save.index) if save else None
-            if node.saved and conflict and conflict.harm and conflict.save.index < write.index:
+            is_harmed = conflict and conflict.harm and conflict.save.index < write.index
+            if conflict and is_harmed and node.saved and node.saved.hit is None:
                 node.saved.hit, node.saved.fate = at, conflict.harm
 
     def _walk_back(self) -> int | None:

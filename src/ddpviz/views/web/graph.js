@@ -30,6 +30,7 @@ export function drawGraph({ nodes, outlines, tensor, write }, clock) {
     writer,
   );
   const watcher = new ResizeObserver(() => {
+    if (!graph.offsetWidth) return; // hidden, or gone from the page: it has no sizes to draw to
     const isUpright = getComputedStyle(graph).getPropertyValue("--upright") === "1";
     wires.forEach((wire) => wire.route(isUpright));
     if (held) graph.scrollLeft = held.offsetLeft + (held.offsetWidth - graph.clientWidth) / 2;
@@ -77,8 +78,9 @@ function drawTensor({ name, role, readings }, write, clock) {
   return clock.from(readings[0].at, box);
 }
 
-function drawWrite({ at, title, detail, fate }, clock) {
-  return clock.from(at, h(`.box.${TONES[fate]}`, h("strong", drawHit(fate), title), h("small", detail)));
+function drawWrite({ at, title, detail, fate, later }, clock) {
+  const again = later.map((each) => clock.from(each.at, h("small.again", each.text)));
+  return clock.from(at, h(`.box.${TONES[fate]}`, h("strong", drawHit(fate), title), h("small", detail), again));
 }
 
 function flowWire(from, to, parent, child, obstacles, clock) {

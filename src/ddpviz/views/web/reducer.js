@@ -7,6 +7,7 @@ const NOTES = { unused: "unused, says DDP", again: "ticked twice", missing: "nev
 export function drawReducer({ buckets, end, ranks }, clock) {
   const kinds = new Set(buckets.flatMap(({ entries }) => entries.flatMap(({ ticks }) => ticks.map((tick) => tick.kind))));
   const key = drawKey([
+    [h("strong", "bucket"), "gradients that DDP averages together, in one all-reduce"],
     [drawTick("waiting"), "DDP waits for this gradient"],
     [drawTick("gradient"), "the gradient has come"],
     kinds.has("unused") && [drawTick("unused"), "ticked by DDP, as unused"],

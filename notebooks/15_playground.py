@@ -403,6 +403,9 @@ ddpviz.check("puzzle-silently-wrong", Scale)
 # This `net` has a trunk, `net.trunk`, and three heads in the list `net.heads`. `net(x, 1)` runs the trunk and
 # head 1. The step never uses head 2. It has two fixes from a forum already, and it fails in a new way
 # ([lesson 13](13_next_errors.py)). **Make it run, with the gradient that it has without DDP.**
+#
+# The picture shows DDP's checklist of gradients. They stand in **buckets**: groups that DDP averages with one
+# all-reduce each, as soon as the bucket is full.
 
 
 # %% tags=["exercise"]

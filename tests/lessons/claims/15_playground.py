@@ -5,6 +5,7 @@ assert {
     for change in events(spare, "Wrap")[0].changes
     if change.tensor.name.endswith(("running_mean", "running_var"))
 } == {2}
+assert "from 3 to 4" in (told := " ".join(spare.picture("graph").text.split())) and "from 4 to 5" in told
 assert (taught.outcome, taught.findings) == ("ok", [])
 assert [len(events(taught, kind)) for kind in ("Sync", "AllReduce")] == [1, 1]
 
@@ -26,6 +27,13 @@ def writing(net, x, y):
 
 assert_refused("puzzle-make-it-raise", forging, saying="not with the in-place error")
 assert_refused("puzzle-make-it-raise", writing, saying="must be DDP's broadcast")
+
+
+# The checker's network has the counters that the text quotes.
+(wrapping,) = events(ddpviz.check("puzzle-make-it-raise", working).run, "Wrap")
+assert {each.version_after for each in wrapping.changes if "running" in each.tensor.name} == {2}
+unchecked = ddpviz.check("puzzle-make-it-raise", lambda net, x, y: [*map(DDP(net), (x, y))])
+assert "it has no backward" in unchecked.message and unchecked.run.text().startswith("Ran with no backward")
 
 
 def triple(calls, **options):

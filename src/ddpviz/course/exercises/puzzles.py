@@ -23,7 +23,7 @@ from ddpviz.course.exercises.steps import (
     why_it_failed,
 )
 from ddpviz.course.exercises.two_forwards import small_net, three_batches
-from ddpviz.trace.events import Conflict, Forward, Save, Sync
+from ddpviz.trace.events import BackwardEnd, Conflict, Forward, Save, Sync
 from ddpviz.trace.messages import parse_inplace_error
 from ddpviz.trace.phrases import percent
 
@@ -80,11 +80,21 @@ def _overwritten_by_broadcast(run: Run, rank: int) -> list[Conflict]:
     return [each for each in conflicts if any(write.index in broadcasts for write in each.writes)]
 
 
+def _why_nothing_raised(run: Run) -> str:
+    if not (backwards := events_of(run, BackwardEnd)):
+        return "It runs, because it has no backward. Only a backward checks the versions of saved tensors."
+    if any(backward.error for backward in backwards):
+        return "A backward raises, but your code catches the error. Let it through."
+    if any(each.version != each.save.version for each in events_of(run, Conflict)):
+        return "It runs. A saved tensor was overwritten, but your code keeps autograd from checking it."
+    return "It runs. Each tensor that a backward needed was still at the version that its forward saved."
+
+
 @puzzle("puzzle-make-it-raise", "timeline")
 def make_it_raise(step: Answer) -> tuple[str, Run]:
     run = attempt(step, _SUM)
     if run.outcome == "ok":
-        raise NotYet("It runs. Backward found each saved tensor as the forward left it.", run)
+        raise NotYet(_why_nothing_raised(run), run)
     numbers = parse_inplace_error(run.error or "")
     if not numbers or not run.findings:
         raise NotYet(f"It fails, but not with the in-place error. {why_it_failed(run)}")

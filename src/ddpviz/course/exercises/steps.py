@@ -34,7 +34,7 @@ class Task:
     def prepare(self, rank: int) -> tuple[nn.Module, list[Tensor]]:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            net = self.net().double()
+            net = _in_float64(self.net())
             torch.manual_seed(1 + rank)
             return net, [part.double() if part.is_floating_point() else part for part in self.batch(rank)]
 
@@ -63,6 +63,14 @@ class Task:
         nets, batches = zip(*map(self.prepare, range(WORLD_SIZE)), strict=True)
         self.loss(nets[0], *map(torch.cat, zip(*batches, strict=True))).backward()
         return torch.cat([_flat_gradient(weight) for weight in nets[0].parameters()])
+
+
+def _in_float64(net: nn.Module) -> nn.Module:
+    """`net.double()` would replace the buffers, and their counters would not be those that the lessons quote."""
+    for tensor in (*net.parameters(), *net.buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.double()
+    return net
 
 
 class Rescale(nn.Module):

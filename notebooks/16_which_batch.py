@@ -78,7 +78,8 @@ show("SyncBatchNorm", synced)
 # ## The groups under each fix
 #
 # In the picture, each dot is an example, and a ring goes round the examples that share a mean and a variance.
-# **Skew** is how much the ranks' data differ.
+# **Skew** is how much the ranks' data differ. Beside the sentence is the code that ran. The choice "DDP" keeps
+# the broadcast on, so it needs the `no_sync()` fix to run on every release.
 
 # %%
 ddpviz.which_batch()
@@ -233,6 +234,6 @@ ddpviz.check("share-the-statistics", share_statistics)
 # - That is close to one device when batches are large and the ranks' data is alike. Otherwise use
 #   SyncBatchNorm.
 # - Concatenating the inputs mixes the forwards, and GroupNorm uses no batch at all. Both change the model.
-# - The broadcast copies rank 0's running statistics. Turning it off leaves rank 0's checkpoint as it was.
+# - The broadcast copies rank 0's running statistics. Turning it off leaves rank 0's as they were.
 #
 # Next: [17. When a framework makes the wrapper](17_frameworks.py).

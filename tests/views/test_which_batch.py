@@ -1,5 +1,7 @@
 """What `which_batch` measures on real ranks."""
 
+import re
+
 import pytest
 
 import ddpviz
@@ -49,6 +51,16 @@ def test_skew_and_small_batches_move_the_gradients_further():
 def test_the_text_says_what_becomes_of_the_running_mean(way, words):
     text = ddpviz.which_batch(way).text
     assert words in text and "emulated" in text
+
+
+def test_each_way_shows_its_own_code_with_no_helper():
+    scenes = ddpviz.which_batch().state["scenes"]
+    code = {way: "\n".join(each[0][0]["frames"][0]["excerpt"]["lines"]) for way, each in scenes.items()}
+    assert len(set(code.values())) == len(code)
+    assert "DDP(net, broadcast_buffers=False)" in code["broadcast-off"]
+    for text in code.values():
+        bare_calls = set(re.findall(r"(?<![.\w])(\w+)\(", re.sub("#.*", "", text)))
+        assert "model = " in text and bare_calls <= {"DDP", "model"}
 
 
 def test_a_choice_that_was_not_measured_is_refused():

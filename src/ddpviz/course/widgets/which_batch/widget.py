@@ -74,7 +74,7 @@ def which_batch(way: str = "ddp", skew: float = 2, batch_size: int = 8) -> View:
     return View(
         WEB / "which_batch.js",
         state,
-        f"{heading}\n\n{shown.text}\n\n{shown.frames[-1].sentence}",
+        f"{heading}\n\n{shown.text}\n\n{shown.summary}",
         "Which batch?",
     )
 
@@ -83,16 +83,16 @@ def which_batch(way: str = "ddp", skew: float = 2, batch_size: int = 8) -> View:
 def measured() -> tuple[Trace, list[Results]]:
     """What ran, and each rank's results."""
     finished = run(measure.measure, world_size=measure.WORLD_SIZE, device="cpu", record=False)
-    # A scene shows the body of its way's function, without the lines that define it and return.
-    functions = (measure.two_forwards, measure.first_under_no_sync, measure.concatenated)
-    bodies = {each.__name__: "".join(inspect.getsourcelines(each)[0][1:-1]) for each in functions}
+    ways = {"one-device": measure.one_device, **measure.WITH_DDP}
+    bodies = {WAYS[name][0]: "".join(inspect.getsourcelines(way)[0][1:-1]) for name, way in ways.items()}
     return replace(finished.trace, sources=bodies), finished.results
 
 
 def _scene(trace: Trace, results: list[Results], way: str, skew: float, size: int) -> Scene:
     device = results[0]["one-device", skew, size]
     ranks = [device] if way == "one-device" else [each[way, skew, size] for each in results]
-    story, first, last = Narration(trace), ranks[0].steps[0][0].where, ranks[0].steps[0][-1].where
+    story, (name, meaning), calls = Narration(trace), WAYS[way], ranks[0].steps[0]
+    set_up, first, last = (Where(name, line) for line in (1, calls[0].line, calls[-1].line))
     apart = (
         f"Rank 1's data lies {skew:g} to the right of rank 0's"
         if skew
@@ -102,9 +102,9 @@ def _scene(trace: Trace, results: list[Results], way: str, skew: float, size: in
     story.add(
         "the samples",
         f"Each dot is a sample. {apart}, and the second input lies to the right of the first.",
-        first,
+        set_up,
     )
-    story.add("the means", WAYS[way][1], first)
+    story.add("the means", meaning, first)
     worst = max(ranks[0].distances.values())
     if way == "one-device":
         verdict = "Its gradients are the ones that the other ways are measured against."
@@ -121,19 +121,17 @@ def _scene(trace: Trace, results: list[Results], way: str, skew: float, size: in
         lines[0].rank = None
     elif lines:
         lines.append(Line(None, _points(device, 3, 1)))
-    story.add(
-        "the result", f"{WAYS[way][1]} {verdict}{_fate_of_running_means(lines)}", last, story.frames[2].tone
-    )
     batches = _batches(ranks, size, alone=way == "group-norm")
     spread = [
         value
         for forward in results[0]["one-device", max(SKEWS), max(SIZES)].steps[0]
         for value in forward.samples
     ]
-    distances = [Distance(name, round(each, 2)) for name, each in ranks[0].distances.items()]
+    distances = [Distance(weight, round(each, 2)) for weight, each in ranks[0].distances.items()]
     rows = ["half 1", "half 2"] if way == "one-device" else []
     drawing = Drawing([0, 1], [batches], lines, (min(spread), max(spread)), rows, distances, distances_at=2)
-    return story.scene("", drawing, as_text(drawing), [], None)
+    summary = f"{meaning} {verdict}{_fate_of_running_means(lines)}"
+    return replace(story.scene("", drawing, as_text(drawing), [], None), summary=summary)
 
 
 def _fate_of_running_means(lines: list[Line]) -> str:

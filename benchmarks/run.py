@@ -6,6 +6,7 @@ import platform
 from importlib.metadata import version
 
 import comparing
+import idle
 import launching
 import lessons
 import pictures
@@ -30,6 +31,7 @@ ROWS = {
         recording.scaling,
         pictures.pictures,
         launching.memory,
+        idle.idle,
     )
 }
 

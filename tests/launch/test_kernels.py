@@ -3,10 +3,13 @@
 from contextlib import ExitStack
 from functools import partial
 
+import psutil
 import pytest
-from support.kernel import Kernel, wait_until
+from support.kernel import Kernel, is_alive, wait_until
 from support.netns import loopback_only
 from support.notebook_ranks import PRELUDE, assert_recovered, start_stuck
+
+from ddpviz.launch.caller import processes
 
 pytestmark = pytest.mark.course
 
@@ -72,3 +75,31 @@ def test_ranks_start_loading_before_the_first_run_and_not_for_a_reader(as_in_lab
         (fork_server,) = kernel.processes()
         kernel.run("import os, ddpviz; run = ddpviz.run(lambda rank: os.getppid(), device='cpu')")
         assert kernel.value("run.results") == [fork_server.pid] * 2
+        if as_in_lab:
+            assert_only_an_idle_fork_server_ends(kernel, fork_server)
+
+
+def assert_only_an_idle_fork_server_ends(kernel, fork_server):
+    kernel.run(
+        """
+        import time
+        from ddpviz.launch.caller import processes
+
+        processes.IDLE_SECONDS = 0.5
+        processes.pool.warm_up()
+        run = ddpviz.run(lambda rank: time.sleep(1) or os.getppid(), device="cpu")
+        """
+    )
+    assert kernel.value("run.results") == [fork_server.pid] * 2
+    wait_until(lambda: not kernel.processes(), "the idle fork server to end")
+    assert kernel.value("ddpviz.run(lambda rank: rank, device='cpu').results") == [0, 1]
+
+
+def test_idle_spare_ranks_end(monkeypatch):
+    monkeypatch.setenv(processes.METHOD_VARIABLE, "spawn")
+    monkeypatch.setattr(processes, "IDLE_SECONDS", 0.2)
+    before = set(psutil.Process().children())
+    processes.ProcessPool().warm_up()
+    spares = set(psutil.Process().children()) - before
+    assert len(spares) == 2
+    wait_until(lambda: not any(map(is_alive, spares)), "the spare ranks to end")

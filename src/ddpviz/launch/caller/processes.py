@@ -10,8 +10,8 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from typing import IO, Any, Protocol, cast
 
@@ -22,6 +22,7 @@ from ddpviz.launch.protocol import REQUEST_BYTES, WORTH_PRELOADING
 
 METHOD_VARIABLE = "DDPVIZ_START_METHOD"
 MOST_SPARES = 4  # each holds its own copy of torch
+IDLE_SECONDS = 120.0  # then what was kept for the next run ends, as it holds more memory than its caller
 
 
 class StartError(RuntimeError):
@@ -73,7 +74,7 @@ class _ForkServer:
                 start_new_session=True,  # out of reach of Ctrl-C and of a kernel's interrupt
             )
         # It outlives its replacement for as long as one of its ranks is running.
-        weakref.finalize(self, self._close, os.getpid(), self.process, self.control, self.log)
+        self.close = weakref.finalize(self, self._close, os.getpid(), self.process, self.control, self.log)
 
     @staticmethod
     def _close(owner: int, process: subprocess.Popen, control: socket.socket, log: IO[bytes]) -> None:
@@ -176,6 +177,20 @@ class ProcessPool:
         self._spares: list[_Spawned] = []
         self._loaded_under: object = None
         self._used: set[str] = set()
+        self._runs = 0
+        self._idle_timer: threading.Timer | None = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Round each run. The pool is emptied once it has had none for IDLE_SECONDS."""
+        with self._lock:
+            self._runs += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._runs -= 1
+                self._restart_idle_timer()
 
     def take(self, count: int, folders: list[str | None]) -> list[Process]:
         """The fork server removes `folders` if the caller is killed."""
@@ -187,6 +202,7 @@ class ProcessPool:
     def warm_up(self) -> None:
         """Start loading torch for a first run of two ranks."""
         with self._lock:
+            self._restart_idle_timer()
             self._load(2)
 
     def prepare(self, count: int, used: Iterable[str]) -> None:
@@ -206,6 +222,21 @@ class ProcessPool:
         if self._fork_server:
             self._fork_server.control.close()
         vars(self).update(vars(ProcessPool()))
+
+    def _restart_idle_timer(self) -> None:
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._idle_timer = threading.Timer(IDLE_SECONDS, self._end_if_idle)
+        self._idle_timer.name, self._idle_timer.daemon = "ddpviz idle timer", True
+        self._idle_timer.start()
+
+    def _end_if_idle(self) -> None:
+        with self._lock:
+            if self._runs or self._idle_timer is not threading.current_thread():
+                return
+            if self._fork_server:
+                self._fork_server.close()  # a finished run may still refer to it
+            self.empty()
 
     def _load(self, count: int) -> _ForkServer | None:
         variables, method = environment.inherited(), start_method()

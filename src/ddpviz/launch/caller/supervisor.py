@@ -70,10 +70,11 @@ def execute(
             on_post(posts.popleft())
 
     def attempt(as_ranks: bool) -> list[Finished]:
-        try:
-            return _Attempt(job, as_ranks, interrupted, cancel, echo, posts).run()
-        except StartError:  # the fork server died as the run began
-            return _Attempt(job, as_ranks, interrupted, cancel, echo, posts).run()
+        with pool.in_use():
+            try:
+                return _Attempt(job, as_ranks, interrupted, cancel, echo, posts).run()
+            except StartError:  # the fork server died as the run began
+                return _Attempt(job, as_ranks, interrupted, cancel, echo, posts).run()
 
     def supervise() -> None:
         try:

@@ -65,6 +65,26 @@ def test_a_module_that_the_program_writes_can_be_imported_and_leaves_no_bytecode
     assert redirected(code) == ["1", "2"] and os.listdir() == ["old.py"]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="needs links")
+def test_a_folder_is_listed_once_if_it_is_read_often_and_a_new_link_is_still_followed(redirected):
+    for name in ("often/a", "seldom/a", "models--x/a"):
+        os.mkdir(os.path.dirname(name))
+        Path(name).write_text("real")
+    time.sleep(0.05)  # the clock of a file system moves in steps
+    printed = redirected("""
+        from ddpviz.emulate.scratch_files.overlay import real
+        real.scandir = lambda folder, scan=real.scandir: print(os.path.basename(folder)) or scan(folder)
+        for step in range(3):
+            for name in 100 * ["often/a", "models--x/a"] + 3 * ["seldom/a"]:
+                open(name).close()
+            os.mkdir(f"step{step}")
+        open("last.pt", "w").write("new")
+        os.symlink("../last.pt", "models--x/link")  # in a cache, so the link is real
+        print(*{open("models--x/link").read() for _ in range(100)})
+    """)
+    assert printed == ["often", "models--x", "models--x", "new"]
+
+
 def test_sqlite_sees_its_own_rows(redirected):
     import sqlite3
 
@@ -133,7 +153,7 @@ def test_a_large_file_is_renamed_without_a_copy_and_a_change_to_it_is_refused(re
     os.remove("data.bin")
 
 
-def test_in_a_crowded_folder_a_new_file_is_named_and_an_autosave_is_not(tmp_path, monkeypatch):
+def test_in_a_crowded_folder_new_files_and_subfolders_are_named_and_an_autosave_is_not(tmp_path, monkeypatch):
     monkeypatch.setattr(own_files, "MOST_IN_A_FOLDER", 3)
     for number in range(9):
         (tmp_path / str(number)).touch()
@@ -143,6 +163,11 @@ def test_in_a_crowded_folder_a_new_file_is_named_and_an_autosave_is_not(tmp_path
     assert before.changed([]) == []
     (tmp_path / "best.pt").touch()
     assert before.changed([]) == ["best.pt"]
+    (tmp_path / "run/weights").mkdir(parents=True)
+    (tmp_path / "run/weights/last.pt").touch()
+    if os.name != "nt":
+        os.utime(tmp_path / "run/weights/last.pt", (0, 0))  # as `cp -p` leaves it
+    assert before.changed([]) == ["best.pt", os.path.join("run", "weights", "last.pt")]
 
 
 def test_a_changed_file_is_found_beside_a_data_set_of_which_few_are_looked_at(tmp_path, monkeypatch):

@@ -51,12 +51,13 @@ class Snapshot:
         """Call it when the program's processes are gone. The paths are relative."""
         found = [path for path, stamp in self._files.items() if _stamp(path) != stamp]
         for folder in (folder for folder, stamp in self._crowded.items() if _stamp(folder) != stamp):
-            files = (entry.path for entry in _watched(_entries(folder, None)) if not _is_folder(entry))
-            found += [path for path in files if (_stamp(path) or (0, 0))[0] >= self._taken_at]
+            for entry in _watched(_entries(folder, None)):
+                if self._is_new(entry.path):
+                    found += filter(self._is_new, _files_of(entry))
         for folder in self._whole:
             for entry in _watched(_entries(folder, None)):
                 if entry.path not in self._files and entry.path not in self._folders:
-                    found += Snapshot(entry.path)._files if _is_folder(entry) else [entry.path]
+                    found += _files_of(entry)
         found = [
             path
             for path in found
@@ -67,6 +68,17 @@ class Snapshot:
         return sorted(
             os.path.relpath(path, self._top) for path in {*found} if os.path.realpath(path) not in others
         )
+
+    def _is_new(self, path: str) -> bool:
+        """`cp -p` and `mv` keep a file's time of modification, but not that of its status."""
+        with suppress(OSError):
+            status = os.stat(path)
+            return (status.st_mtime_ns if os.name == "nt" else status.st_ctime_ns) >= self._taken_at
+        return False
+
+
+def _files_of(entry: os.DirEntry[str]) -> list[str]:
+    return list(Snapshot(entry.path)._files) if _is_folder(entry) else [entry.path]
 
 
 def _entries(folder: str, most: int | None) -> list[os.DirEntry[str]]:

@@ -10,6 +10,7 @@ import mmap
 import os
 import shutil
 import stat
+from collections import Counter
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -27,6 +28,7 @@ real = SimpleNamespace(**vars(os), open_file=io.open)
 _NOTE = ".ddpviz-note"
 _MOST_LINKS = 40
 _MOST_LISTED = 5_000
+_READS_FOR_A_LISTING = 32  # a shuffled data set may read only a few files of each folder
 
 
 class Place(NamedTuple):
@@ -54,6 +56,8 @@ class Overlay:
             file.flush()
             self._changes = mmap.mmap(file.fileno(), 8)
         self._folders: tuple[bytes, dict[str, Place]] = b"", {}
+        self._reads: Counter[str] = Counter()  # by folder
+        self._without_links: dict[str, bytes] = {}  # by folder: the `_changes` at which it had none
 
     def is_untouched(self, path: str) -> bool:
         """A quick answer for the files of a data set. False may only mean that `find` has to be asked."""
@@ -61,7 +65,12 @@ class Overlay:
         folder = folders.get(head) if head else None
         if not folder or folder.is_written or not folder.is_plain or changes != self._changes[:]:
             return False
-        if _is_without_links(folder.path, changes):
+        if self._without_links.get(folder.path) == changes:
+            return True
+        self._reads[folder.path] += 1
+        status = None if self._reads[folder.path] % _READS_FOR_A_LISTING else _status(folder.path)
+        if status and _is_without_links(folder.path, status.st_mtime_ns):
+            self._without_links[folder.path] = changes
             return True
         try:
             real.readlink(path)
@@ -272,8 +281,8 @@ class Overlay:
 
 
 @lru_cache(maxsize=100_000)
-def _is_without_links(folder: str, changes: bytes) -> bool:
-    """One listing costs less than a question about each file. It holds until `changes` is another."""
+def _is_without_links(folder: str, modified_at: int) -> bool:
+    """One listing costs less than a question about each file. It holds until the real folder changes."""
     with suppress(OSError), real.scandir(folder) as entries:
         links = [entry.is_symlink() for entry in islice(entries, _MOST_LISTED)]
         return len(links) < _MOST_LISTED and not any(links)

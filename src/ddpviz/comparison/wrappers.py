@@ -21,8 +21,9 @@ from ddpviz.comparison.without_ddp import average_gradients, weigh_by_rank
 from ddpviz.internals import steering
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.internals.modes import uncompiled
-from ddpviz.internals.patching import patched
+from ddpviz.internals.patching import patched, replaced
 from ddpviz.internals.tensors import tensors_in, unwatched
+from ddpviz.record.names import Names
 from ddpviz.record.user_code import calling_libraries, owner_of
 from ddpviz.trace.events import StackFrame
 from ddpviz.trace.frameworks import framework_of
@@ -143,6 +144,7 @@ class Wrappers:
         }
         for name, around in methods.items():
             cleanup.enter_context(patched(DistributedDataParallel, name, around))
+        cleanup.enter_context(replaced(Names, "prefers_variables", True))
 
     def models(self) -> dict[str, nn.Module]:
         """Of several models, each is named by its variable, or else by the line that wrapped it."""
@@ -175,6 +177,7 @@ class Wrappers:
             batch_norms=len(norms),
         )
         if fix == "sync-off" and place in self._switches.wrappers:
+            flags.pop("forward_sync_buffers", None)  # torch would ignore the older name beside it
             flags[noted.flag] = False
         construct(wrapper, _LAYER_FIXES[fix](module) if fix in _LAYER_FIXES else module, *args, **flags)
         state = self.states[wrapper] = _State(place, noted)

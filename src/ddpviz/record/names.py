@@ -1,9 +1,13 @@
 """Gives models and tensors the names that their author would use."""
 
+import dis
+import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, count
+from types import FrameType
 from typing import Any, Literal
 from weakref import WeakKeyDictionary, ref
 
@@ -11,7 +15,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from ddpviz.internals import modes
 from ddpviz.internals.tensors import own_tensors, storage_of
-from ddpviz.record.user_code import user_line, variables_for
+from ddpviz.record.user_code import calling_libraries, owner_of, user_line
 from ddpviz.trace.events import TensorId, Where
 
 
@@ -56,6 +60,10 @@ class ModelTensor:
 class Names:
     """A tensor is identified by its storage, so a view or a `.data` alias has the name of its base."""
 
+    prefers_variables = (
+        False  # even for the first model of a class. `compare` sets it: its edits name variables
+    )
+
     def __init__(self) -> None:
         self.layers: WeakKeyDictionary[nn.Module, Layer] = WeakKeyDictionary()
         self._members: WeakKeyDictionary[UntypedStorage, dict[int, ModelTensor]] = WeakKeyDictionary()
@@ -81,10 +89,12 @@ class Names:
     def _new_label(self, module: nn.Module, wrapped: bool) -> str:
         """The class's name. If that is taken, the model's variable, or else the line that wraps or calls it."""
         label = kind = type(modes.uncompiled(module)).__name__
-        if label in self._labels:
+        if label in self._labels or self.prefers_variables:
+            # A model with no wrapper may be called first from another line on each rank.
+            plain = [] if wrapped else [kind]
             lines = [f"{kind} (line {where.line})"] if (where := user_line()) else []
             numbered = (f"{kind} #{number}" for number in self._numbers[kind])
-            labels = chain(variables_for(module, is_being_assigned=wrapped), lines, numbered)
+            labels = chain(_variables_for(module, wrapped), plain, lines, [kind], numbered)
             label = next(label for label in labels if label not in self._labels)
         self._labels.add(label)
         return label
@@ -131,6 +141,35 @@ class Names:
         """Name an activation or an input."""
         self._others[storage] = TensorId(name, role, module, next(self._serials))
         return self._others[storage]
+
+
+def _variables_for(module: nn.Module, is_being_wrapped: bool) -> Iterator[str]:
+    """Names that the user's code has for a model, best first."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = [frame for frame in stack if owner_of(frame.f_code.co_filename) == "user"]
+    # What a framework returns, as in `result = trainer.train()`, need not be the wrapper.
+    if is_being_wrapped and not calling_libraries():
+        yield from _assigned_variables(frames)
+    # Only globals are searched, because reading a frame's locals would keep their tensors alive.
+    for frame in frames[:1]:
+        yield from [name for name, other in frame.f_globals.items() if other is module and name[0] != "_"]
+
+
+def _assigned_variables(frames: list[FrameType]) -> Iterator[str]:
+    """The one that gets the result of the running call, also through helpers that return it."""
+    for frame in frames:
+        code = [each for each in dis.get_instructions(frame.f_code) if each.opname != "EXTENDED_ARG"]
+        following = [each for each in code if each.offset > frame.f_lasti]
+        if following[0].opname == "JUMP_FORWARD":  # past the `else` of a conditional expression
+            following = [each for each in code if each.offset >= following[0].argval]
+        match [(each.opname, each.argval) for each in following[:2]]:
+            case [("RETURN_VALUE", _), *_]:
+                continue
+            case [(load, _), ("STORE_ATTR", name)] if load.startswith("LOAD_"):
+                yield name
+            case [(store, name), _] if store.startswith("STORE_"):
+                yield name[0] if isinstance(name, tuple) else name  # Python 3.13 joins a store and a load
+        return
 
 
 def _byte_offset(tensor: Tensor) -> int:

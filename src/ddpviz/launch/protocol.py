@@ -9,8 +9,16 @@ from typing import Any, Literal
 from ddpviz.trace import BufferSync
 
 MAX_WORLD_SIZE = 8
-# Libraries that take seconds to import, and are loaded ahead once a run has shown a need for them.
-WORTH_PRELOADING = ("torchvision",)
+# Libraries that are slow to import, and are loaded ahead once a run has shown a need for them.
+WORTH_PRELOADING = (
+    "torchvision",
+    # A rank imports these to unpack its work, which takes longer than a small step.
+    "ddpviz.comparison.compare",
+    "ddpviz.course.cases.reported_cases",
+    "ddpviz.course.exercises.steps",
+    "ddpviz.course.loops.own_case",
+    "ddpviz.course.widgets.playground.combinations",
+)
 REQUEST_BYTES = 4096  # the most that a request to the fork server takes
 
 # Variables by which a process that a program has started finds the start-up hook, and then the caller.

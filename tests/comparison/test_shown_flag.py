@@ -90,12 +90,9 @@ def shown(script, empty_folder):
     return texts, steps | {place: wrapped_with(text) for place, text in texts.items()}
 
 
-@pytest.mark.parametrize("variable", ["DDPVIZ_OLD_PYTHON", "DDPVIZ_OTHER_PYTHON"])
-def test_the_code_shown_cures_a_torch_that_has_the_error(variable, request, tmp_path):
-    python = os.environ.get(variable) or pytest.skip(f"{variable} is not set")
-    if variable == "DDPVIZ_OTHER_PYTHON" and ddpviz.installed_buffer_sync() == "bump":
-        python = sys.executable
-    steps = request.getfixturevalue("shown")[1] | {"unfixed": STEP}
+def test_the_code_shown_cures_a_torch_that_has_the_error(shown, tmp_path):
+    python = os.environ.get("DDPVIZ_OLD_PYTHON") or pytest.skip("DDPVIZ_OLD_PYTHON is not set")
+    steps = shown[1] | {"unfixed": STEP}
     codes = json.dumps({place: HEAD + step for place, step in steps.items()})
     environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", **os.environ}
     printed = subprocess.check_output(

@@ -10,6 +10,7 @@ from ddpviz.trace.messages import cure_for
 from ddpviz.trace.short_paths import PYTHON
 
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in (.+)\n(?:    (.+)\n?)?', re.M)
+_REJECTS_LOCAL_RANK = re.compile(r"(unrecognized|no such option|not used by|unknown).*local[-_]rank", re.I)
 _NOT_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), "<frozen", PYTHON)
 
 
@@ -39,9 +40,30 @@ def failure_in_brief(trace: Trace) -> str:
     failed = trace.failed
     if failed is None:
         return "No rank failed."
+    if _had_no_ranks(trace):
+        return ": ".join(filter(None, [failed.error_type, failed.error]))
     verb = {"hang": "hung", "crash": "crashed"}.get(trace.outcome, "failed")
     raised = f"{failed.error_type}: " if failed.error_type else ""
     return f"Rank {failed.rank} {verb}. {raised}{failed.error}"
+
+
+def _had_no_ranks(trace: Trace) -> bool:
+    return trace.backend == "no backend" and trace.outcome == "error"
+
+
+def _before_any_rank(trace: Trace, failed: RankTrace) -> str:
+    """The program's own error, once, with the frames that led to it."""
+    error = failure_in_brief(trace)
+    if _REJECTS_LOCAL_RANK.search(error) and not re.search(r"--local[-_]rank", " ".join(trace.arguments)):
+        return (
+            "The program rejects the --local-rank that its launcher passes. Let its parser take both spellings: "
+            'add_argument("--local-rank", "--local_rank", type=int).'
+        )
+    traceback, _, output = (failed.traceback or "").partition("\nIts last output:\n")
+    frames = re.match(r'(?s:.*)^  File ".*(?:\n  .*)*', traceback, re.M)
+    lines = [error, frames and frames[0], output and f"Its last output:\n{output.rstrip()}"]
+    end = "The program failed before it started a process group, so no rank existed."
+    return "\n".join(filter(None, [*lines, end]))
 
 
 def _end_of_output(output: str) -> str:
@@ -63,6 +85,8 @@ def describe_failure(trace: Trace, with_remarks: bool = True) -> str:
     parts = [failure_in_brief(trace)]
     if cure := cure_for(failed.error):
         return f"{parts[0]}\n\n{cure}"
+    if _had_no_ranks(trace):
+        return "\n\n".join([_before_any_rank(trace, failed), *trace.remarks * with_remarks])
     line = users_line(failed)
     if line and len(_FRAME.findall(failed.traceback or "")) > 1:
         parts[0] += f"\n{textwrap.indent(line, '  ')}"

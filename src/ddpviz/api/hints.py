@@ -19,7 +19,14 @@ _NO_CUDA = re.compile(
     r"|not linked with support for cuda|Cannot access accelerator|Cannot initialize CUDA|Cannot get CUDA generator"
     r"|requires at least one CUDA device|only work with single-device/multiple-device GPU modules"
     r"|type torch\.cuda\.\w+ not available|does not match the current compilation's accelerator"
-    r"|number of accelerators available: 0"
+    r"|number of accelerators available: 0|No supported gpu backend found|CUDAAccelerator` can not run"
+)
+_TOO_FEW_GPUS = re.compile(
+    r"invalid device ordinal|Invalid device id|Duplicate GPU detected|But your machine only has"
+    r"|but torch\.cuda\.device_count\(\) is|device_id \S+ is out of range"
+)
+_APPLES_GPU = re.compile(
+    r"not supported on the MPS accelerator|c10d::\S+ is not currently implemented for the MPS"
 )
 _ABOUT_GPUS = re.compile(r"cuda|gpu|nccl|ZeroDivisionError", re.I)
 _ABOUT_HOW_MANY = re.compile(r"\bgpus?\b|device_count", re.I)
@@ -47,9 +54,9 @@ def add_hint(seen: Finished, program: Program, subcommand: str) -> None:
     better = program
     if not program.slurm and ("SLURM_" in said or ("SLURM_PROCID" in source and not _reads_rank(source))):
         better = replace(better, slurm=True)
-    if failed and _NO_CUDA.search(said) and not seen.has_gpu:
+    if failed and not program.emulate_gpus and (lack := _lack_of_gpus(said, seen.has_gpu)):
         raise ScriptError(
-            f"The program needs CUDA, and torch finds no CUDA device here.\n{_evidence(failed)}\n"
+            f"{lack}\n{_evidence(failed)}\n"
             f"To run it on the CPU as it is:\n    {replace(better, emulate_gpus=True).command_line(subcommand)}"
         )
     if failed:
@@ -83,6 +90,15 @@ def add_hint(seen: Finished, program: Program, subcommand: str) -> None:
         )
 
 
+def _lack_of_gpus(said: str, has_gpu: bool) -> str:
+    """Words an error that emulated GPUs would cure. For any other it gives ""."""
+    if _APPLES_GPU.search(said):
+        return "The program chose this Mac's GPU, on which DDP does not run."
+    if not has_gpu and _NO_CUDA.search(said):
+        return "The program needs CUDA, and torch finds no CUDA device here."
+    return "The program needs more GPUs than this computer has." if _TOO_FEW_GPUS.search(said) else ""
+
+
 def remarks_on_flag(trace: Trace) -> list[str]:
     """The installed torch takes the new flag even while it emulates releases that do not."""
     wraps = (event for rank in trace.ranks for event in rank.events if isinstance(event, Wrap))
@@ -106,7 +122,9 @@ def has_wrapper(trace: Trace) -> bool:
 
 def _evidence(failed: RankTrace) -> str:
     first_line = (failed.error or "").strip().partition("\n")[0]
-    return textwrap.indent(f"{users_line(failed)}\n{failed.error_type}: {first_line}".strip(), "  ")
+    return textwrap.indent(
+        f"{users_line(failed)}\n{failed.error_type or 'Error'}: {first_line}".strip(), "  "
+    )
 
 
 def _main_source(program: Program) -> str:

@@ -219,6 +219,13 @@ def test_a_program_that_fails_only_on_older_releases_is_told_so(tmp_path):
     assert "--buffer-sync bump" in repr(table)
 
 
+def test_same_batches_are_mentioned_and_call_for_none_of_these_fixes(tmp_path):
+    seeded = ('dist.init_process_group("gloo")\n', 'dist.init_process_group("gloo")\ntorch.manual_seed(0)\n')
+    table = ddpviz.compare(written(tmp_path, GAN, *seeded), buffer_sync="bump", fixes=["sync-off"])
+    assert (table.recommended, table["sync-off"].findings) == ("sync-off", [])
+    assert sum("on the same batches" in note for note in table.notes) == 1
+
+
 def test_a_healthy_program_needs_no_fix(capsys):
     assert main(["compare", "--json", "--fix", "sync-off", str(REPORTED / "siamese_resnet.py")]) == 0
     result = json.loads(capsys.readouterr().out)

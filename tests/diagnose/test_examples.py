@@ -189,6 +189,7 @@ SAME_ORDER = {
 }
 SAME_DRAWS = {
     "noise": lambda rank: loop(in_order(), add_noise),
+    "noise and time": lambda rank: loop(in_order(), lambda x: add_noise(x) * torch.rand(4, 1)),
     "generator": partial(noisy, seed=0),
     "latent": lambda rank: loop(in_order(), outputs=lambda y: y + y.exp() * torch.empty(4, 3).normal_()),
     "time steps": lambda rank: loop(in_order(), lambda x: x * ROWS[torch.randint(16, (4,))]),
@@ -261,6 +262,10 @@ def test_same_draws(runs, name):
     finding = only_finding(runs[name], "same-draws", "note")
     assert any(draw in blamed_code(runs[name], finding) for draw in ("torch.rand", "normal_"))
     assert ("generator.manual_seed" in finding.remedies[0].advice) == (name == "generator")
+
+
+def test_draws_on_several_lines_are_one_finding(runs):
+    assert "also draw alike at test_examples.py" in runs["noise and time"].findings[0].explanation
 
 
 @pytest.mark.parametrize("name", HEALTHY)

@@ -13,6 +13,7 @@ from ddpviz.comparison.blame import how_it_ended
 from ddpviz.comparison.rows import Measurements, Row, Verdict
 from ddpviz.comparison.table import COLUMNS, Table, what_changes, why
 from ddpviz.trace import Finding
+from ddpviz.trace.findings import BEYOND_COMPARE
 from ddpviz.trace.fixes import COMPARED
 from ddpviz.trace.phrases import capitalised, relative_distance
 
@@ -67,7 +68,11 @@ class ProgramRow(Row):
         """Those above a note. A few steps of local SGD look like a fault, which a longer run has ruled out."""
         meant = ("ranks-diverge", "unsynced-gradients") if self.diverges_on_purpose else ()
         findings = self.recorded.findings if self.recorded else []
-        return [each for each in findings if each.severity != "note" and each.cause not in meant]
+        return [
+            each
+            for each in findings
+            if each.severity != "note" and each.cause not in (*meant, *BEYOND_COMPARE)
+        ]
 
     def run(self, steps: int = 2, record: bool = True) -> Run:
         """The run that was measured. It is not made again, so the arguments change nothing."""

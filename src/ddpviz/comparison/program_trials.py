@@ -19,6 +19,7 @@ from ddpviz.comparison.trial import Store, Trial, Updates
 from ddpviz.comparison.verdict import began_elsewhere, beyond_rounding
 from ddpviz.comparison.wrappers import Observed, Switches
 from ddpviz.trace.events import AllReduce, Collective, Conflict, Forward, Sync, Unrecorded
+from ddpviz.trace.findings import BEYOND_COMPARE, Finding
 from ddpviz.trace.phrases import relative_distance
 
 _SHORTEST_TIMEOUT = 20
@@ -46,8 +47,12 @@ class ProgramTrial:
         return self.run.outcome == "ok" and any(self.ranks)
 
     @property
+    def findings(self) -> list[Finding]:
+        return [finding for finding in self.run.findings if finding.cause not in BEYOND_COMPARE]
+
+    @property
     def has_fault(self) -> bool:
-        return any(finding.severity != "note" for finding in self.run.findings)
+        return any(finding.severity != "note" for finding in self.findings)
 
     @property
     def may_have_used_overwritten_values(self) -> bool:

@@ -22,6 +22,7 @@ from ddpviz.comparison.verdict import Reference, difference, spread
 from ddpviz.comparison.without_ddp import WEIGHED
 from ddpviz.comparison.wrappers import Observed, Switches
 from ddpviz.trace.files import StrPath
+from ddpviz.trace.findings import BEYOND_COMPARE
 from ddpviz.trace.phrases import counted, listed
 
 DEFAULT_STEPS = 3
@@ -73,7 +74,7 @@ def _table(
     original = runner.start(_AS_IT_IS, Switches(), keeps_gradients=True)
     require_checked(original)
     protected = protected_trial(runner, original)
-    is_healthy = original.ran and not original.run.findings and fixes is None
+    is_healthy = original.ran and not original.findings and fixes is None
     if protected and _ranks_compute_alike(protected) and (is_saving or not is_healthy):
         original = runner.start(
             f"{_AS_IT_IS}, with its ranks weighed", Switches(weighs_ranks=True), keeps_gradients=True
@@ -119,6 +120,10 @@ def _table(
         ON_PURPOSE: protected.diverges_on_purpose,
         _UNPROTECTED: not protected.switches.protects_saves,
     }
+    for finding in original.run.findings:
+        notes[f"Apart from these fixes: {finding.summary} `ddpviz explain` says more."] = (
+            finding.cause in BEYOND_COMPARE
+        )
     table = ProgramTable(
         title,
         [found[fix] for fix in wanted],

@@ -12,7 +12,7 @@ from ddpviz.trace import Finding, Focus
 from ddpviz.trace.events import Batch, InLoss, Noise, Where, Wrap
 from ddpviz.trace.fixes import advise
 from ddpviz.trace.parsed import ParsedRank, ParsedTrace
-from ddpviz.trace.phrases import named_ranks
+from ddpviz.trace.phrases import listed, named_ranks
 
 E = TypeVar("E", bound=InLoss)
 
@@ -79,7 +79,8 @@ def _same_order(trace: ParsedTrace, rank: ParsedRank) -> Iterator[Finding]:
                 continue
             if earlier.modules != later.modules or rank.between(Wrap, earlier.index, later.index):
                 continue
-            if earlier.epoch == later.epoch and _hold_same_examples(earlier, later):
+            has_same_data = earlier.loader == later.loader or _hold_same_examples(earlier, later)
+            if earlier.epoch == later.epoch and has_same_data:
                 yield _describe_order(trace, rank, later)
 
 
@@ -102,23 +103,18 @@ def _describe_order(trace: ParsedTrace, rank: ParsedRank, batch: Batch) -> Findi
 
 
 def _same_draws(trace: ParsedTrace, rank: ParsedRank) -> Iterator[Finding]:
-    for draws in _grouped(rank.events_of(Noise), lambda noise: noise.where):
-        # One draw may be the dataset itself, and a line that is seeded anew each time is meant to repeat.
-        if min(len({each.backward for each in draws}), len({each.values for each in draws})) < 2:
-            continue
-        twins = _twins(trace, rank, draws, lambda one, other: one.values == other.values)
-        # Where there is no loader and even the losses are equal, the draws are a toy step's examples.
-        if not rank.events_of(Batch):
-            clones = _twins(trace, rank, draws, lambda one, other: one.loss == other.loss)
-            twins = [twin for twin in twins if twin not in clones]
-        if not twins:
-            continue
-        first, ranks = draws[0], sorted([rank.rank, *twins])
+    """The lines that draw from the default generator share one fix, and so one finding."""
+    by_line = _grouped(rank.events_of(Noise), lambda noise: noise.where)
+    twins = {draws[0].where: _drawing_alike(trace, rank, draws) for draws in by_line}
+    shared = sorted((draws[0] for draws in by_line if twins[draws[0].where]), key=lambda noise: noise.number)
+    for first, *others in _grouped(shared, lambda noise: noise.has_generator):
+        ranks = sorted([rank.rank, *twins[first.where]])
         lines = [
             quoted(
                 trace, f"At each step, {first.op} gave {named_ranks(ranks)} the same numbers", first.where
             ),
             called_from(trace, first.where),
+            f"They also draw alike at {listed(each.where for each in others)}." if others else "",
             "Their generators have one seed. A step therefore sees fewer different draws than one device's would, "
             "and its gradient is noisier.",
         ]
@@ -128,6 +124,18 @@ def _same_draws(trace: ParsedTrace, rank: ParsedRank) -> Iterator[Finding]:
         yield _finding(
             first, ranks, lines, cause="same-draws", severity="note", summary=summary, remedies=fixes
         )
+
+
+def _drawing_alike(trace: ParsedTrace, rank: ParsedRank, draws: list[Noise]) -> list[int]:
+    # One draw may be the dataset itself, and a line that is seeded anew each time is meant to repeat.
+    if min(len({each.backward for each in draws}), len({each.values for each in draws})) < 2:
+        return []
+    twins = _twins(trace, rank, draws, lambda one, other: one.values == other.values)
+    if rank.events_of(Batch):
+        return twins
+    # Where there is no loader and even the losses are equal, the draws are a toy step's examples.
+    clones = _twins(trace, rank, draws, lambda one, other: one.loss == other.loss)
+    return [twin for twin in twins if twin not in clones]
 
 
 def _twins(

@@ -38,7 +38,8 @@ ALWAYS = {
         _pop_mode_temporarily _push_mode""",
     "torch.utils.checkpoint": "_checkpoint_hook _recomputation_hook",
     "torch.utils.data.dataloader": "_BaseDataLoaderIter",
-    "torch.utils.data.dataloader:_BaseDataLoaderIter": "_dataset _index_sampler _next_index _reset",
+    "torch.utils.data.dataloader:_BaseDataLoaderIter": "_collate_fn _dataset _index_sampler _next_index _reset",
+    "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils._device": "DeviceContext _device_constructors",
 }
 # Importing the compiler takes seconds, so these are checked only when a recorder starts.

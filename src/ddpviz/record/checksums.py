@@ -19,17 +19,25 @@ from ddpviz.internals.tensors import is_readable
 MAX_ELEMENTS = 1_000_000
 MAX_ITEMS = 256
 MAX_PARTS = 20_000
+MAX_BYTES = 32_000_000
 MAX_DEPTH = 8
+_UNREADABLE = object()
 _PRINTABLE = (str, bytes, int, float, complex, type(None), range, PurePath, Enum, torch.dtype, torch.device)
 
 
 def checksum(value: Any) -> int | None:
-    """None if a part of the value cannot be read. It runs none of the user's code."""
-    total = 0
+    """None if a part of the value cannot be read."""
+    total = size = 0
     for part in parts_of(value):
-        if (data := _bytes_of(part)) is None:
+        try:
+            data = _bytes_of(part)
+        except Exception:  # a batch may hold anything, and must never fail because it is recorded
             return None
-        total = zlib.crc32(data, total)
+        if data is None:
+            return None
+        total, size = zlib.crc32(data, total), size + len(data)
+        if size > MAX_BYTES:
+            break
     return total
 
 
@@ -46,8 +54,12 @@ def length_of(part: Any) -> int:
 
 def _walk(value: Any, depth: int) -> Iterator[Any]:
     yield value
-    for item in islice(_contents(value) or (), MAX_ITEMS):
-        yield from _walk(item, depth - 1) if depth else [object()]
+    try:
+        items = list(islice(_contents(value) or (), MAX_ITEMS))
+    except Exception:
+        items = [_UNREADABLE]
+    for item in items:
+        yield from _walk(item, depth - 1) if depth else [_UNREADABLE]
 
 
 def _contents(value: Any) -> Any:
@@ -59,7 +71,7 @@ def _contents(value: Any) -> Any:
     if isinstance(value, dict | UserDict):
         return dict.values(value.data if isinstance(value, UserDict) else value)
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple).__getitem__(value, slice(MAX_ITEMS))  # type: ignore[call-overload]
+        return value
     if callable(value) or isinstance(value, torch.Generator) or "random" in type(value).__module__:
         return ()  # a dataset's transforms and generators are not its examples
     return getattr(value, "__dict__", {}).values() or None

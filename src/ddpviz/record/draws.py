@@ -27,13 +27,16 @@ class Draws:
         self._counts: dict[Where | None, dict[int, int]] = defaultdict(dict)  # by line, then by backward
 
     def after_draw(self, op: str, result: Any, has_generator: bool) -> None:
-        counts, backward = self._counts[self._stream.line()], self._flows.backwards
+        line, backward = self._stream.line(), self._flows.backwards
+        counts = self._counts[line]
         drawn = counts.get(backward, 0)
         if drawn >= FOLLOWED_DRAWS or (not drawn and len(counts) >= FOLLOWED_BACKWARDS):
             return
         if is_readable(result) and result.numel() > 1 and result.grad_fn is None:
             counts[backward] = drawn + 1
-            noise = Noise(op, list(result.shape), checksum(result), has_generator)
+            noise = Noise(
+                op, list(result.shape), checksum(result), has_generator, list(self._counts).index(line)
+            )
             self._flows.tag(result, _Noise(self._stream.here(), noise, self._flows))
 
 
@@ -44,7 +47,11 @@ class _Noise(Source):
 
     def enters(self, tensor: Tensor, operation: Operation) -> bool:
         """A mask on an activation is dropout, or stochastic depth, written by hand."""
-        if operation.name not in _MASKS or tensor.is_complex() or not is_readable(tensor):
+        if (
+            operation.name not in _MASKS
+            or tensor.is_complex()
+            or not (tensor.numel() and is_readable(tensor))
+        ):
             return True
         values = tensor.detach()
         return not ((values == 0) | (values == values.max())).all()

@@ -347,6 +347,7 @@ class Noise(InLoss):
     shape: list[int]
     values: int | None
     has_generator: bool = False  # the user passed one
+    number: int = 0  # of its line, in the order of the lines' first draws
     loss: int | None = None
 
 

@@ -29,6 +29,8 @@ Cause = Literal[
     "reduction-differs",
 ]
 Severity = Literal["error", "wrong", "note"]
+# These concern what the ranks train on. They stay, whatever is done about an overwritten tensor.
+BEYOND_COMPARE: tuple[Cause, ...] = ("same-batches", "same-order", "same-draws", "gather-cuts-gradient")
 
 
 class Fix(Struct, frozen=True):

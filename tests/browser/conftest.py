@@ -14,7 +14,10 @@ def chromium():
 
     expect.set_options(timeout=PATIENCE * 250)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=find_chromium(playwright))
+        # Where there is no GPU, Chromium would imitate one.
+        browser = playwright.chromium.launch(
+            executable_path=find_chromium(playwright), args=["--disable-gpu"]
+        )
         yield browser
         browser.close()
 

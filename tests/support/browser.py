@@ -32,8 +32,12 @@ def require(*packages):
 
 
 def find_chromium(playwright):
-    """$DDPVIZ_CHROMIUM, else one on PATH, else the one that `playwright install chromium` fetches."""
-    usual = ["chromium", "chromium-browser", "google-chrome", playwright.chromium.executable_path]
+    """$DDPVIZ_CHROMIUM, else one on PATH, else the one that `playwright install chromium` fetches.
+
+    The headless shell has the same engine without the browser's own interface, and takes a third of the time.
+    """
+    usual = ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"]
+    usual.append(playwright.chromium.executable_path)
     chosen = os.environ.get("DDPVIZ_CHROMIUM")
     found = next(filter(None, map(shutil.which, [chosen] if chosen else usual)), None)
     return found or unavailable("no Chromium: put it on PATH, or set DDPVIZ_CHROMIUM to it")

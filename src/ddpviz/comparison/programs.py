@@ -120,10 +120,10 @@ def _table(
         ON_PURPOSE: protected.diverges_on_purpose,
         _UNPROTECTED: not protected.switches.protects_saves,
     }
-    for finding in original.run.findings:
-        notes[f"Apart from these fixes: {finding.summary} `ddpviz explain` says more."] = (
-            finding.cause in BEYOND_COMPARE
-        )
+    # The original may have failed before it showed these, so every row's run is asked.
+    for finding in (each for row in found.values() if row.recorded for each in row.recorded.findings):
+        if finding.cause in BEYOND_COMPARE:
+            notes[f"Apart from these fixes: {finding.summary} `ddpviz explain` says more."] = True
     table = ProgramTable(
         title,
         [found[fix] for fix in wanted],

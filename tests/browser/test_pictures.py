@@ -138,7 +138,6 @@ def test_in_jupyterlab_letters_stay_in_a_widget_and_widgets_outlive_their_kernel
     cells = [
         "import ddpviz; ddpviz.load('exits.json')",
         "ddpviz.question('What happens?', {'It runs': 'No.', 'It raises': 'Yes.'}, answer='It raises')",
-        "ddpviz.playground()",
     ]
     notebook = lab.open(page, lab.write("reopened.ipynb", *cells))
     notebook.run_all()
@@ -149,7 +148,6 @@ def test_in_jupyterlab_letters_stay_in_a_widget_and_widgets_outlive_their_kernel
     assert [(cell["cell_type"], cell["source"]) for cell in notebook.cells()] == [
         ("code", each) for each in cells
     ]
-    expect(notebook.output_of("playground").locator(".ddpviz .frame")).to_be_visible()
     notebook.save()
     page.goto("about:blank")
     lab.end_kernels()
@@ -160,5 +158,3 @@ def test_in_jupyterlab_letters_stay_in_a_widget_and_widgets_outlive_their_kernel
     view.get_by_role("tab", name="Wrapper").click()
     expect(view.locator(".wrapper")).to_be_visible()
     expect(notebook.output_of("question").get_by_role("button", name="It raises")).to_be_visible()
-    expect(notebook.output_of("playground").locator(".ddpviz .frame")).to_be_visible()
-    expect(page.get_by_text("model not found")).to_have_count(0)

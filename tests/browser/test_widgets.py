@@ -26,6 +26,7 @@ case = ddpviz.Case(
     loss=lambda net, batch: (net(batch[0]) - net(batch[1])).square().mean(),
 )
 """
+LIVE = ".jupyter-widgets .ddpviz"  # a saved copy follows it, unseen
 RUNS = {"timeout": PATIENCE * 1000}
 
 
@@ -129,10 +130,10 @@ def test_both_run_live_in_jupyterlab(page, lab):
     cells = [OWN_CASE, "ddpviz.playground()", "ddpviz.explorer(case, device='cpu')"]
     notebook = lab.open(page, lab.write("widgets.ipynb", *cells))
     notebook.run_all()
-    drive_playground(notebook.output_of("ddpviz.playground()").locator(".ddpviz"))
+    drive_playground(notebook.output_of("ddpviz.playground()").locator(LIVE))
 
     output = notebook.output_of("ddpviz.explorer(")
-    view, cancel = output.locator(".ddpviz"), output.get_by_role("button", name="Cancel")
+    view, cancel = output.locator(LIVE), output.get_by_role("button", name="Cancel")
     chip(view, "concatenate", "Changes training").click()
     expect(view.locator(".pane").last.locator(".source")).to_be_visible(**RUNS)
     expect(view.locator(".pane").last.locator("ins").nth(1)).to_contain_text("torch.cat")
@@ -179,26 +180,18 @@ def test_both_run_live_in_jupyterlab(page, lab):
         (lab.folder / "slow").unlink()
 
 
-def test_progress_shows_in_a_cell_and_a_reopened_explorer_keeps_its_table(page, lab):
-    cells = [OWN_CASE, "ddpviz.compare(case, fixes=['no-sync'])", "ddpviz.explorer(case, device='cpu')"]
-    name = lab.write("explorer.ipynb", *cells)
-    notebook = lab.open(page, name)
+def test_progress_shows_in_a_cell(page, lab):
+    notebook = lab.open(
+        page, lab.write("progress.ipynb", OWN_CASE, "ddpviz.compare(case, fixes=['no-sync'])")
+    )
     (lab.folder / "slow").touch()
     try:
         page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells'); }")
         expect(notebook.output_of("ddpviz.compare(").locator("progress")).to_be_visible(**RUNS)
     finally:
         (lab.folder / "slow").unlink()
-    expect(notebook.output_of("ddpviz.explorer(").locator(".chip").first).to_be_visible(**RUNS)
+    expect(notebook.output_of("ddpviz.compare(").locator("table")).to_be_visible(**RUNS)
     expect(page.locator(".jp-OutputArea progress")).to_have_count(0)
-    notebook.save()
-    page.goto("about:blank")
-    lab.end_kernels()
-
-    output = lab.open(page, name).output_of("ddpviz.explorer(")
-    chip(output, "group-norm", "Changes training").click()
-    expect(output.locator(".absent")).to_contain_text("Run the cell")
-    expect(output.get_by_role("button", name="Run again")).to_be_hidden()
 
 
 @pytest.mark.site

@@ -59,7 +59,7 @@ def test_a_cancelled_or_failed_rerun_leaves_what_was_shown(explorer):
 
 def test_the_menus_always_show_the_options_of_the_table(explorer):
     box = explorer.widget()
-    (menu, button), (_, cancel, status) = (row.children for row in box.children[0].children)
+    (menu, button), (_, cancel, status, _) = (row.children for row in box.children[0].children)
     assert menu.label == "case's own"
     menu.value = 3
     button.click()
@@ -108,6 +108,8 @@ def test_a_series_records_what_separate_runs_do():
     ("call", "message"),
     [
         (lambda: ddpviz.explorer("vae"), "no case 'vae'"),
+        (lambda: ddpviz.explorer(["gan", "vae"]), "no case 'vae'"),
+        (lambda: ddpviz.explorer([]), "a list of names"),
         (lambda: ddpviz.explorer(nn.Linear(1, 1)), "or a ddpviz.Case"),
         (lambda: ddpviz.explorer("gan", None), "buffer_sync must be"),
         (lambda: ddpviz.explorer(fixes="no-sync"), "two fixes"),

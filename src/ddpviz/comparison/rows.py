@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import re
+import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -136,11 +137,11 @@ class Row(Measurements):
             ]
         return "\n\n".join(reversed(sources[1:]))
 
-    def run(self, steps: int = 2, record: bool = True) -> Run:
+    def run(self, steps: int = 2, record: bool = True, cancel: threading.Event | None = None) -> Run:
         """Run `code` again, recorded and in ordinary precision. A failure is returned, not raised."""
         if self.code is None or self.start is None:
             raise ValueError(f"{self.fix} does not apply, so there is nothing to run. {self.reason}")
-        return self.start(self.code, steps, record)
+        return self.start(self.code, steps, record, cancel)
 
     def __repr__(self) -> str:
         return f"<Row {self.fix}: {self.verdict}>"

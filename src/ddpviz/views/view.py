@@ -79,7 +79,7 @@ class View:
         static = {"text/html": self.html(), "text/plain": self.text}
         # JupyterLab runs the HTML's script, and saves it with the notebook. It would prefer a widget, whose
         # model is gone when the notebook is opened again.
-        if "JPY_SESSION_NAME" in os.environ or not find_spec("anywidget"):
+        if is_jupyterlab() or not find_spec("anywidget"):
             return static
         live, metadata = self.widget()._repr_mimebundle_(**kwargs)
         return (live | static, metadata) if metadata else live | static
@@ -89,6 +89,10 @@ class View:
 
     def __repr__(self) -> str:
         return f"<View {self.title!r}>"
+
+
+def is_jupyterlab() -> bool:
+    return "JPY_SESSION_NAME" in os.environ
 
 
 @cache

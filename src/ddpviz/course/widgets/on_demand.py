@@ -5,9 +5,11 @@ import sys
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,16 @@ from ddpviz.comparison.progress import Progress, is_book_build
 from ddpviz.course.widgets import WEB
 from ddpviz.launch.caller.supervisor import Cancelled
 from ddpviz.views.bundle import FRAME, bundle
-from ddpviz.views.view import View
+from ddpviz.views.view import View, is_jupyterlab
 
 Choice = dict[str, str]
 Work = Callable[[Choice, Progress, threading.Event], dict[str, Any]]
+
+# Of a live widget and its saved copy, JupyterLab shows the widget if it has been drawn, and otherwise the copy.
+_ONE_OF_THE_TWO = """<style>
+.jp-OutputArea-child:has(.ddpviz) + .jp-OutputArea-child:has(.ddpviz-saved),
+.jp-OutputArea-child:not(:has(.ddpviz)):has(+ .jp-OutputArea-child .ddpviz-saved) { display: none; }
+</style>"""
 
 
 class OnDemand(ABC):
@@ -45,13 +53,32 @@ class OnDemand(ABC):
         state = {**self.menu(), "choice": self.choice, "results": self.results()}
         return View(WEB / self.script, state, str(self), self.title)
 
+    def controls(self, live: "Live") -> list[Any]:
+        """The ipywidgets that stand above the live form."""
+        return []
+
     def widget(self) -> Any:
         """The live form, which runs each choice when it is made."""
         return Live(self).box()
 
+    def _ipython_display_(self) -> None:
+        """A widget's model ends with its kernel. So a copy that needs none follows it, and is kept up to date."""
+        if not (is_jupyterlab() and _can_be_live()):
+            raise NotImplementedError  # which tells IPython to use _repr_mimebundle_
+        display = sys.modules["IPython"].display.display
+        live = Live(self)
+        display(live.box()._repr_mimebundle_() | {"text/plain": repr(self)}, raw=True)
+        copy = display(self._saved_copy(), raw=True, display_id=True)
+        live.on_result = lambda: copy.update(self._saved_copy(), raw=True)
+
+    def _saved_copy(self) -> dict[str, str]:
+        note = "<p>This is the last result that was saved. Run the cell again to go on.</p>"
+        html = f'<div class="ddpviz-saved">{_ONE_OF_THE_TWO}{note}{self.view().html()}</div>'
+        return {"text/html": html, "text/plain": str(self)}
+
     def _repr_mimebundle_(self, **kwargs: Any) -> Any:
         static = {"text/html": self.view().html(), "text/plain": str(self)}
-        if not find_spec("anywidget") or is_book_build():
+        if not _can_be_live():
             return static
         box = self.widget()
         # Colab needs anywidget's metadata, which the box round the view does not pass on.
@@ -63,6 +90,10 @@ class OnDemand(ABC):
         return f"<{self.title}>"
 
 
+def _can_be_live() -> bool:
+    return bool(find_spec("anywidget")) and not is_book_build()
+
+
 class Live:
     """Answers a widget's choices from a thread, so that the kernel stays free to hear a Cancel."""
 
@@ -70,6 +101,7 @@ class Live:
         import ipywidgets
 
         self._widget = widget
+        self.on_result: Callable[[], object] = lambda: None
         self._one_at_a_time = threading.Lock()
         self._latest_choice, self._latest_task = threading.Event(), threading.Event()  # set to cancel
         self._is_stopped = False
@@ -78,20 +110,20 @@ class Live:
         )
         self.view.on_msg(lambda view, choice, buffers: self.answer(choice))
         self.bar = ipywidgets.IntProgress(layout={"width": "12em", "flex": "none"})
-        self.status = ipywidgets.Label()
+        self.status, self.clock = ipywidgets.Label(), ipywidgets.Label()
         self.stop = ipywidgets.Button(description="Cancel", icon="stop", layout={"flex": "none"})
         self.stop.on_click(lambda button: self.cancel())
         self._show("")
         _LIVE.add(self)
         _hear_interrupts()
 
-    def box(self, *controls: Any) -> Any:
+    def box(self) -> Any:
         import ipywidgets
 
         # Its height is fixed, so that what is being clicked does not move when a run starts.
         layout = {"min_height": "34px", "align_items": "center", "flex_flow": "row wrap"}
-        strip = ipywidgets.HBox([self.bar, self.stop, self.status], layout=layout)
-        tools = ipywidgets.VBox([*controls, strip]).add_class("ddpviz-needs-kernel")
+        strip = ipywidgets.HBox([self.bar, self.stop, self.status, self.clock], layout=layout)
+        tools = ipywidgets.VBox([*self._widget.controls(self), strip]).add_class("ddpviz-needs-kernel")
         return ipywidgets.VBox([tools, self.view])
 
     def answer(self, choice: Choice) -> threading.Thread:
@@ -127,15 +159,38 @@ class Live:
             self._show(self.view.running, busy=True)
 
         with self._one_at_a_time:
-            self.view.problem = ""
+            self.view.problem, choice = "", self.view.choice
             try:
-                self.view.results = self._plain(work(self.view.choice, progress, cancel))
+                with self._counting_seconds():
+                    self.view.results = self._plain(work(choice, progress, cancel))
+                self._widget.choice = choice
+                self.on_result()
             except Cancelled:
                 self.view.problem = "Cancelled." if self._is_stopped else ""
             except Exception as error:
                 self.view.problem = f"{type(error).__name__}: {error}"
             self.view.running = ""
             self._show(self.view.problem.split("\n")[0])
+
+    @contextmanager
+    def _counting_seconds(self) -> Iterator[None]:
+        """These messages also tell Jupyter that the kernel is in use, although no cell is running."""
+        done = threading.Event()
+
+        def tick() -> None:
+            for seconds in count(1):
+                if done.wait(1):
+                    return
+                self.clock.value = f"{seconds} s"
+
+        thread = threading.Thread(target=tick, name="ddpviz widget clock", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            self.clock.value = ""
 
     def _plain(self, results: dict[str, Any]) -> Any:
         return View(WEB / self._widget.script, results, "").state

@@ -109,7 +109,9 @@ class _Forked:
         self._status.close()
         with suppress(subprocess.TimeoutExpired):
             self._fork_server.process.wait(1)  # so that the next run sees that it is dead
-        said = os.pread(self._fork_server.log.fileno(), 20_000, 0).decode(errors="replace")
+        said = ""
+        with suppress(ValueError, OSError):  # it was closed, with the request of a cancelled run unanswered
+            said = os.pread(self._fork_server.log.fileno(), 20_000, 0).decode(errors="replace")
         raise StartError(f"The process that starts ranks ended before it could.\n{said}".strip())
 
     def wait_for_exit(self) -> int | None:

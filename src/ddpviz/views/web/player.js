@@ -52,7 +52,7 @@ export function makePlayer(scenes, draw, { heading, chooses, atTarget, more, not
   }
 
   function show(at) {
-    const frame = scene.frames[at] ?? { sentence: scene.summary, tone: "info", excerpt: scene.frames.findLast((each) => each.excerpt)?.excerpt };
+    const frame = scene.frames[at] ?? { sentence: scene.summary, tone: "info", excerpt: scene.frames.find((each) => each.excerpt)?.excerpt };
     telling.className = `telling ${frame.tone}`;
     fill(sentence, prose(frame.sentence));
     source.className = `source ${frame.tone}`;

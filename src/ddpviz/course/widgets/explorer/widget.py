@@ -27,7 +27,7 @@ from ddpviz.views.timeline.model import Timeline
 
 
 def explorer(
-    case: str | TrainingLoop = "gan",
+    case: str | Sequence[str] | TrainingLoop = "gan",
     buffer_sync: BufferSync = "bump",
     *,
     fixes: Sequence[str] = ("original", "sync-off"),
@@ -36,25 +36,38 @@ def explorer(
 ) -> "Explorer":
     """Compare every fix on `case`, and show the two `fixes` side by side.
 
-    `case` is one of the five, which then are all on offer, or your own `ddpviz.Case`. Other choices are
-    run when they are made. `run_all=True` runs them all now, for a page with no kernel, as a book build does.
+    `case` is one of the five, which then are all on offer, or a list of those to offer, or your own
+    `ddpviz.Case`. Other choices are run when they are made. `run_all=True` runs them all now, for a page with
+    no kernel, as a book build does.
     `buffer_sync` is the behaviour that it opens on, `fixes` are the ids that it opens in panes A and B, and
     `device` is as for `ddpviz.run`.
     """
-    case = reported_cases.case(case) if isinstance(case, str) else case
-    if not isinstance(case, TrainingLoop):
-        raise TypeError(f'explorer takes a name such as "gan", or a ddpviz.Case(...), not {case!r:.80}.')
+    case, names = _cases_on_offer(case)
     if buffer_sync not in get_args(BufferSync):
         raise ValueError(f'buffer_sync must be "bump" or "preserve", not {buffer_sync!r}.')
     if not isinstance(fixes, list | tuple) or len(fixes) != 2:
         raise ValueError(f'fixes must name two fixes, as in ("original", "sync-off"), not {fixes!r}.')
     fixes = [known_id(fix, COMPARED) for fix in fixes]
-    made = Explorer(case, {"case": case.name, "sync": buffer_sync, "a": fixes[0], "b": fixes[1]}, device)
+    choice = {"case": case.name, "sync": buffer_sync, "a": fixes[0], "b": fixes[1]}
+    made = Explorer(case, names, choice, device)
     with progress_in_cell() as progress:
         made.results_for(made.choice, progress, threading.Event())
         if is_book_build() if run_all is None else run_all:
             made.run_all(progress)
     return made
+
+
+def _cases_on_offer(given: object) -> tuple[TrainingLoop, list[str]]:
+    """The case to open on, and the names of all."""
+    if isinstance(given, list | tuple) and given and all(isinstance(name, str) for name in given):
+        cases = [reported_cases.case(name) for name in given]
+        return cases[0], list(dict.fromkeys(case.name for case in cases))
+    case = reported_cases.case(given) if isinstance(given, str) else given
+    if not isinstance(case, TrainingLoop):
+        raise TypeError(
+            f'explorer takes a name such as "gan", a list of names, or a ddpviz.Case(...), not {case!r:.80}.'
+        )
+    return case, list(NAMES) if isinstance(case, ReportedCase) else [case.name]
 
 
 @dataclass
@@ -69,13 +82,9 @@ class _Measured:
 class Explorer(OnDemand):
     script, title = "explorer.js", "Fix explorer"
 
-    def __init__(self, case: TrainingLoop, choice: Choice, device: str) -> None:
-        self.choice, self._device, self._own = (
-            choice,
-            device,
-            None if isinstance(case, ReportedCase) else case,
-        )
-        self._names = [case.name] if self._own else list(NAMES)
+    def __init__(self, case: TrainingLoop, names: list[str], choice: Choice, device: str) -> None:
+        self.choice, self._names, self._device = choice, names, device
+        self._own = None if isinstance(case, ReportedCase) else case
         self._measured = _Measured({})
 
     @property
@@ -104,7 +113,7 @@ class Explorer(OnDemand):
             if not self._own and not measured.options:
                 progress(0, 1, f"Recording every fix on {name}")
                 self._record_in_series(name, sync)
-            self._recorded(measured, f"{name}/{sync}", [row.fix for row in table], progress)
+            self._recorded(measured, f"{name}/{sync}", [row.fix for row in table], progress, never)
 
     def _record_in_series(self, name: str, sync: BufferSync) -> None:
         key, timelines = f"{name}/{sync}", self._measured.timelines
@@ -125,20 +134,17 @@ class Explorer(OnDemand):
         self._measured = fresh
         return results
 
-    def widget(self) -> Any:
+    def controls(self, live: Live) -> list[Any]:
         from ddpviz.course.widgets.explorer.controls import rerun_controls
 
-        live = Live(self)
-        return live.box(
-            rerun_controls(live, self.rerun, lambda: self._measured.options, with_data=self._own is None)
-        )
+        return [rerun_controls(live, self.rerun, lambda: self._measured.options, with_data=self._own is None)]
 
     def _measure(
         self, measured: _Measured, choice: Choice, progress: Progress, cancel: threading.Event
     ) -> dict[str, Any]:
         key = "{case}/{sync}".format(**choice)
         table = self._table(measured, choice["case"], cast(BufferSync, choice["sync"]), progress, cancel)
-        timelines = self._recorded(measured, key, [choice["a"], choice["b"]], progress)
+        timelines = self._recorded(measured, key, [choice["a"], choice["b"]], progress, cancel)
         return {key: self._describe(table, measured), **timelines}
 
     def _table(
@@ -159,7 +165,7 @@ class Explorer(OnDemand):
         return measured.tables[key]
 
     def _recorded(
-        self, measured: _Measured, key: str, fixes: list[str], progress: Progress
+        self, measured: _Measured, key: str, fixes: list[str], progress: Progress, cancel: threading.Event
     ) -> dict[str, Any]:
         table, timelines = measured.tables[key], {}
         for fix in ("original", *fixes):
@@ -167,7 +173,8 @@ class Explorer(OnDemand):
                 if f"{key}/{fix}" not in measured.timelines:
                     progress(0, 1, f"Recording: {table[fix].title}")
                     original = measured.timelines.get(f"{key}/original")
-                    measured.timelines[f"{key}/{fix}"] = _tell(_record(table[fix], table.steps), original)
+                    run = _record(table[fix], table.steps, cancel)
+                    measured.timelines[f"{key}/{fix}"] = _tell(run, original)
                 timelines[f"{key}/{fix}"] = measured.timelines[f"{key}/{fix}"]
         return timelines
 
@@ -183,9 +190,9 @@ class Explorer(OnDemand):
         return describe(table, about=case.title, data=data)
 
 
-def _record(row: Row, steps: int) -> Run:
-    run = row.run(steps=1)
-    return run if _shows_verdict(run, row) else row.run(steps=steps)
+def _record(row: Row, steps: int, cancel: threading.Event) -> Run:
+    run = row.run(steps=1, cancel=cancel)
+    return run if _shows_verdict(run, row) else row.run(steps=steps, cancel=cancel)
 
 
 def _shows_verdict(run: Run, row: Row) -> bool:

@@ -3,7 +3,7 @@ import { h } from "../../../views/web/dom.js";
 
 let groups = 0;
 
-// JupyterLab gives this class to a widget whose kernel was restarted, or that was rebuilt from a saved notebook.
+// JupyterLab gives this class to a widget whose kernel was restarted, or that was rebuilt from saved widget state.
 const GONE = ".jupyter-widgets-disconnected";
 
 /** The widget's model as `connect` needs it. The controls beside it are hidden once its kernel is gone. */

@@ -32,7 +32,7 @@ def one_device(net: nn.Module, whole_batches: Pairs) -> Pairs:
 def ddp(net: nn.Module, batches: Pairs) -> Pairs:
     model = DDP(net)
     for first, second in batches:
-        with model.no_sync():  # lesson 6's fix for the error
+        with model.no_sync():  # lesson 6's fix
             a = model(first)
         b = model(second)
         yield a, b
@@ -64,7 +64,7 @@ def concatenation(net: nn.Module, batches: Pairs) -> Pairs:
 
 
 def group_norm(net: nn.Module, batches: Pairs) -> Pairs:
-    net.norm = nn.GroupNorm(2, 8)  # was BatchNorm1d(8)
+    net.norm = nn.GroupNorm(2, 8)  # was BatchNorm
     model = DDP(net)
     for first, second in batches:
         a = model(first)

@@ -36,76 +36,55 @@ import ddpviz
 
 
 def make_net():
-    torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.ReLU(), nn.Linear(3, 1))
+
+
+def make_batch(rank, step):
+    return torch.randn(8, 4) + 1, torch.randn(8, 4) - 1  # seeded for you, differently on each rank
 
 
 def gan_loss(on_real, on_fake):
     return softplus(-on_real).mean() + softplus(on_fake).mean()
 
 
-def original(model, real, fake):
-    gan_loss(model(real), model(fake)).backward()
+def original(model, batch):
+    real, fake = batch
+    return gan_loss(model(real), model(fake))
 
 
 # %% [markdown]
 # DDP should leave every rank with the mean of the ranks' gradients, and we can compute that without DDP. A fix
-# that gives this gradient is **exact**.
-#
-# The folded cell defines `measure`. Run it; you do not have to read it. It runs a step on two ranks with 8 rows
-# each, with DDP as it was up to 2.11, and compares the gradients. It stays on the CPU, so that every reader
-# gets the same numbers.
-
-# %% jupyter={"source_hidden": true} tags=["hide-input"]
-# The definition of measure(step, wrap=DDP)
-torch.manual_seed(1)
-real, fake = torch.randn(2, 8, 4) + 1, torch.randn(2, 8, 4) - 1  # 8 rows for each of 2 ranks
-
-
-def gradient(model, step, real, fake):
-    step(model, real, fake)
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
-    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
-
-
-right = sum(gradient(make_net(), original, real[rank], fake[rank]) for rank in (0, 1)) / 2
-one_device = gradient(make_net(), original, real.flatten(0, 1), fake.flatten(0, 1))
-
-
-def gap(one, other):
-    return ((one - other).norm() / other.norm()).item()
-
-
-def measure(step, wrap=DDP):
-    def on_each_rank(rank):
-        return gradient(wrap(make_net()), step, real[rank], fake[rank])
-
-    run = ddpviz.run(on_each_rank, buffer_sync="bump", device="cpu")
-    print(step.__name__, "runs." if run.outcome == "ok" else "raises.")
-    if run.outcome == "ok":
-        first, second = run.results
-        print(f"  Between the ranks' gradients:   {gap(second, first):4.0%}")
-        print(f"  From the exact gradient:        {gap(first, right):4.0%}")
-        print(f"  From one device with 16 rows:   {gap(first, one_device):4.0%}")
-    return run
-
+# that gives this gradient is **exact**. A `ddpviz.Case` is a training loop around your model, batch and loss.
+# `ddpviz.compare` applies each fix to that loop, and runs it on two ranks, with DDP as it was up to 2.11. It
+# stays on the CPU here, so that every reader gets the same numbers.
 
 # %%
-unfixed = measure(original)
+step = ddpviz.Case(make_net, make_batch, original)
+fixes = ["sync-off", "no-sync", "one-call", "sync-batchnorm"]
+four = ddpviz.compare(step, "bump", fixes=fixes, device="cpu")
+four
 
 # %% [markdown]
+# Three fixes are exact. Their column "From one device" is not zero, because each rank's BatchNorm sees only
+# its own 8 rows. That is so in any DDP job with BatchNorm.
+#
 # ## Four fixes
 #
 # ### Turn the broadcast off
 #
-# The loop stays as it is. From PyTorch 2.13, write `forward_sync_buffers=False`.
-
-# %%
-without_sync = measure(original, wrap=lambda net: DDP(net, broadcast_buffers=False))
-
-# %% [markdown]
-# The ranks agree, and the gradient is exact. Exact is not what one device would give, because each rank's
-# BatchNorm sees only its own 8 rows. That is so in any DDP job with BatchNorm.
+# Write `DDP(net, broadcast_buffers=False)`, and leave the loop as it is. Each rank then keeps its own
+# buffers. From PyTorch 2.13, the flag's new name is `forward_sync_buffers`.
+#
+# ### Call the wrapper once
+#
+# Move the passes into a module's own `forward`, as in `return self.net(real), self.net(fake)`, and wrap that
+# module. DDP then sees one call.
+#
+# ### Use SyncBatchNorm
+#
+# Wrap `nn.SyncBatchNorm.convert_sync_batchnorm(net)`. This layer takes its mean and variance over all ranks,
+# and does not save its buffers for backward. It **changes training**, to what one device would give. PyTorch
+# runs it only on GPUs. On a CPU, ddpviz supplies the missing kernels.
 #
 # ### Skip the second broadcast with `no_sync()`
 #
@@ -113,14 +92,15 @@ without_sync = measure(original, wrap=lambda net: DDP(net, broadcast_buffers=Fal
 
 
 # %%
-def with_no_sync(model, real, fake):
+def with_no_sync(model, batch):
+    real, fake = batch
     with model.no_sync():
         on_real = model(real)
     on_fake = model(fake)
-    gan_loss(on_real, on_fake).backward()
+    return gan_loss(on_real, on_fake)
 
 
-skipped = measure(with_no_sync)
+skipped = ddpviz.Case(make_net, make_batch, with_no_sync).run("bump", steps=1, device="cpu")
 skipped.picture("wrapper")
 
 # %% [markdown]
@@ -132,18 +112,19 @@ skipped.picture("wrapper")
 
 
 # %%
-def with_metric(model, real, fake):
+def with_metric(model, batch):
+    real, fake = batch
     with model.no_sync():
         on_real = model(real)
         on_fake = model(fake)
     with torch.no_grad():
         model(real).mean()  # a score for the log
-    gan_loss(on_real, on_fake).backward()
+    return gan_loss(on_real, on_fake)
 
 
 # %% jupyter={"source_hidden": true} tags=["remove-input"]
 ddpviz.question(
-    "What does `measure(with_metric)` find?",
+    "What does this step do, with its third forward?",
     {
         "It raises": "Each of the first two calls turns the flag off, so no broadcast follows a save.",
         "It is exact, as before": "That needs a call that prepares the all-reduce. A call under `no_grad` "
@@ -155,7 +136,7 @@ ddpviz.question(
 )
 
 # %%
-trapped = measure(with_metric)
+trapped = ddpviz.Case(make_net, make_batch, with_metric).run("bump", steps=1, device="cpu")
 trapped.picture("wrapper")
 
 # %% [markdown]
@@ -163,58 +144,17 @@ trapped.picture("wrapper")
 # last one that records gradients**. For any forward after that one, call `model.module`. That is your network
 # without the wrapper, so it broadcasts nothing.
 #
-# ### Call the wrapper once
+# ## Every fix from the forums
 #
-# Move the passes into a module's own `forward`. DDP then sees one call.
-
-
-# %%
-class BothScores(nn.Module):
-    def __init__(self, net):
-        super().__init__()
-        self.net = net
-
-    def forward(self, real, fake):
-        return self.net(real), self.net(fake)
-
-
-def one_call(model, real, fake):
-    gan_loss(*model(real, fake)).backward()
-
-
-called_once = measure(one_call, wrap=lambda net: DDP(BothScores(net)))
-
-# %% [markdown]
-# ### Use SyncBatchNorm
-#
-# This layer takes its mean and variance over all ranks, and does not save its buffers for backward. PyTorch
-# runs it only on GPUs. On a CPU, ddpviz supplies the missing kernels.
-
-# %%
-synced = measure(original, wrap=lambda net: DDP(nn.SyncBatchNorm.convert_sync_batchnorm(net)))
-
-# %% [markdown]
-# It is not exact, so it **changes training**. It is the only one of the four that gives what one device
-# would.
-#
-# ## Two more from the forums
-
-
-# %%
-def through_module(model, real, fake):
-    gan_loss(model.module(real), model.module(fake)).backward()
-
-
-def concatenated(model, real, fake):
-    gan_loss(*model(torch.cat([real, fake])).chunk(2)).backward()
-
+# Two more are often suggested. One makes every forward through `model.module`. The other concatenates the
+# real and the fake batch, and makes one forward.
 
 # %% jupyter={"source_hidden": true} tags=["remove-input"]
 ddpviz.question(
-    "Both steps run. Which of them is exact?",
+    "Both of these end the error. Which of them is exact?",
     {
-        "`through_module`": "With no call of the wrapper, nothing prepares the all-reduce.",
-        "`concatenated`": "BatchNorm now takes its mean and variance over real and fake together.",
+        "Every forward through `.module`": "With no call of the wrapper, nothing prepares the all-reduce.",
+        "Concatenating the inputs": "BatchNorm now takes its mean and variance over real and fake together.",
         "Both": "Both remove the second broadcast, and each changes something else too.",
         "Neither": "The first never averages the gradients. The second changes what BatchNorm computes.",
     },
@@ -222,15 +162,15 @@ ddpviz.question(
 )
 
 # %%
-bypassed = measure(through_module)
-joined = measure(concatenated)
+every_fix = ddpviz.explorer(["gan"], "bump", fixes=["bypass-wrapper", "concatenate"], device="cpu")
+every_fix
 
 # %% [markdown]
-# - **Never** send every forward through `.module`. The ranks diverge, and the logs look healthy.
-# - **These change the model:** concatenating the inputs, GroupNorm, InstanceNorm,
-#   `track_running_stats=False`. Take one only if you want that change.
-# - **These still raise:** cloning the outputs, `retain_graph=True`, BatchNorm in eval mode,
-#   `find_unused_parameters=True`.
+# This is the **fix explorer**, on a whole GAN. Click any fix to see its code, and what it did.
+#
+# - **Wrong:** never send every forward through `.module`. The ranks diverge, and the logs look healthy.
+# - **Changes training:** concatenating the inputs, or GroupNorm. Take one only if you want that change.
+# - **Fails:** cloning the outputs, `retain_graph=True`, BatchNorm in eval mode, `find_unused_parameters=True`.
 #
 # ## The decision
 #
@@ -249,10 +189,11 @@ joined = measure(concatenated)
 # | None of these | Turn the broadcast off | Each rank keeps its own running statistics |
 #
 # With BatchNorm that last cost is small. The broadcast only ever copied rank 0's statistics, so rank 0's
-# checkpoint is the same without it. When you resume, load the checkpoint on every rank.
+# checkpoint is the same without it. When you resume, load the checkpoint on every rank. The flag also skips
+# the copy at wrapping, so a buffer that starts at random needs the same seed on every rank.
 #
 # If the loss is a sum with one term for each forward, a backward after each forward is exact too. It costs
-# one all-reduce for each. To look up any other fix, run `ddpviz.explorer("gan", "bump")` in a new cell.
+# one all-reduce for each.
 #
 # ## Exercises
 #
@@ -363,7 +304,7 @@ def make_denoiser():
 
 
 def make_noisy_batch(rank, step):
-    clean = torch.randn(8, 1, 6, 6)  # seeded for you, differently on each rank
+    clean = torch.randn(8, 1, 6, 6)
     return clean, clean + 0.5 * torch.randn_like(clean)
 
 
@@ -401,7 +342,7 @@ ddpviz.check("choose-by-measuring", denoiser, fix)
 #
 # - An error that goes away proves nothing. Check that the ranks agree, and that the gradient is the one you
 #   meant.
-# - Three fixes are exact: the broadcast off, `no_sync()`, and one call of the wrapper.
+# - Three of the four fixes are exact: the broadcast off, `no_sync()`, and one call of the wrapper.
 # - DDP averages only after a call of the wrapper that is outside both `no_sync()` and `no_grad()`.
 # - SyncBatchNorm gives what one GPU would. The exact fixes do not, and neither does plain DDP.
 #

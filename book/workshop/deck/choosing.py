@@ -8,38 +8,39 @@ from parts import Slide, ask, badge, claim, code, inline, numbered, picture, poi
 from torch.nn.parallel import DistributedDataParallel
 
 import ddpviz
-from ddpviz.internals.buffer_broadcast import broadcast_flag
 
-RUNS = {
-    "Broadcast off": "without_sync",
-    "`no_sync()` around the first": "skipped",
-    "One call of the wrapper": "called_once",
-    "SyncBatchNorm": "synced",
-    "Concatenate": "joined",
-    "Only `.module`": "bypassed",
+FIXES = {
+    "Broadcast off": "sync-off",
+    "`no_sync()` around the first": "no-sync",
+    "One call of the wrapper": "one-call",
+    "SyncBatchNorm": "sync-batchnorm",
+    "Concatenate": "concatenate",
+    "Only `.module`": "bypass-wrapper",
 }
+ONE_CALL = """\
+def forward(self, real, fake):  # of the module that DDP wraps
+    return self.net(real), self.net(fake)"""
+FROM_THE_FORUMS = (
+    "# Every forward through .module\non_real, on_fake = model.module(real), model.module(fake)",
+    "# Concatenating the inputs\non_real, on_fake = model(torch.cat([real, fake])).chunk(2)",
+)
 
 
 def choosing_a_fix() -> Iterator[Slide]:
-    lesson = Lesson(6).run("right", "trapped", *RUNS.values())
+    lesson = Lesson(6).run("skipped", "trapped")
     skipped, trapped = lesson["skipped"], lesson["trapped"]
-    claim(
-        trapped.outcome == "ok" and not torch.allclose(*trapped.results),
-        "the third forward stops the averaging",
-    )
+    claim(trapped.results[0] != trapped.results[1], "the third forward stops the averaging")
+    step = ddpviz.Case(lesson["make_net"], lesson["make_batch"], lesson["original"])
+    compared = ddpviz.compare(step, "bump", fixes=FIXES.values(), device="cpu")
 
-    def gap(one: object, other: object, word: str, tone: str) -> str:
-        size = lesson["gap"](one, other)
-        return badge("good", "yes") if size < 1e-4 else badge(tone, f"{size:.0%} {word}")
+    def gap(size: float) -> str:
+        return badge("good", "yes") if size < 1e-4 else badge("info", f"{size:.0%} off")
 
-    def measured(name: str) -> list[str]:
-        claim(lesson[name].outcome == "ok", "each of these fixes ends the error")
-        first, second = lesson[name].results
-        return [
-            gap(second, first, "apart", "bad"),
-            gap(first, lesson["right"], "off", "info"),
-            gap(first, lesson["one_device"], "off", "info"),
-        ]
+    def measured(fix: str) -> list[str]:
+        row = compared[fix]
+        claim(row.runs, "each of these fixes ends the error")
+        agree = badge("good", "yes") if row.weights_agree else badge("bad", "no")
+        return [agree, gap(row.distance), gap(row.one_device_distance)]
 
     yield Slide(
         "Three questions for any fix",
@@ -53,7 +54,7 @@ def choosing_a_fix() -> Iterator[Slide]:
     yield Slide(
         "Two fixes that keep the broadcast on",
         code(lesson.source("with_no_sync"), mark="model.no_sync"),
-        code(lesson.method("BothScores", "forward"), mark="return"),
+        code(ONE_CALL, mark="return"),
         notes="The first skips the second broadcast. The second moves both passes into one module, so "
         "that DDP sees one call. They already know a third fix: the broadcast off.",
     )
@@ -79,20 +80,20 @@ def choosing_a_fix() -> Iterator[Slide]:
     )
     yield ask(
         "Two more from the forums",
-        lesson.question(before="bypassed"),
-        code(lesson.source("through_module"), lesson.source("concatenated")),
+        lesson.question(before="every_fix"),
+        code(*FROM_THE_FORUMS),
         notes="Take a vote. The next slide has the measurements.",
     )
     yield Slide(
         "All six end the error. That proves nothing",
         table(
             ["Fix", "Do the ranks agree?", "Is it exact?", "As on one GPU?"],
-            [[title, *measured(name)] for title, name in RUNS.items()],
+            [[title, *measured(fix)] for title, fix in FIXES.items()],
         ),
         notes="Ask which of the last two is worse. Concatenation trains one model on another computation. "
         "With `.module`, each rank trains a model of its own, and the logs look healthy.\n\n"
         "Someone will ask why the exact fixes are far from one GPU. That comes after the exercises.",
-        setup=lesson["synced"].trace.setup,
+        setup=compared.ran_on,
         kind="dense",
     )
     yield Slide(
@@ -140,7 +141,7 @@ def which_batch() -> Iterator[Slide]:
 
 
 def statistics() -> Slide:
-    steps, without_broadcast = 100, {broadcast_flag(): False}
+    steps, without_broadcast = 100, {"broadcast_buffers": False}
 
     def running_mean(rank: int, options: dict[str, bool]) -> float:
         torch.manual_seed(rank)
@@ -164,7 +165,7 @@ def statistics() -> Slide:
                 for name, run in [("Broadcast on", on), ("Broadcast off", off)]
             ],
         ),
-        point("An average would be near 5. Rank 0's checkpoint is the same either way."),
+        point("An average would be near 5. Rank 0's statistics are the same either way."),
         notes="The broadcast never made the statistics right. It made them rank 0's. Turning it off matters if "
         "every rank evaluates, or saves.\n\nLesson 16 shows the same on a digit classifier, with its "
         "accuracy.",

@@ -1,47 +1,34 @@
 from ddpviz.trace.messages import is_inplace_error
 
-assert is_inplace_error(unfixed.error)
+assert is_inplace_error(four.original.error)
+assert [row.verdict for row in four] == ["exact", "exact", "exact", "changes-training"]
+assert [row.one_device_distance > 0.05 for row in four] == [True, True, True, False]
+assert four["sync-batchnorm"].one_device_distance < 1e-9
+assert [four[name].buffers_agree for name in ("sync-off", "no-sync", "one-call")] == [False, True, True]
+assert four["sync-batchnorm"].collectives >= four["no-sync"].collectives + 4
 
-
-def backward_each(model, real, fake):
-    softplus(-model(real)).mean().backward()
-    softplus(model(fake)).mean().backward()
-
-
-one_by_one = measure(backward_each)
+assert skipped.findings == [] and skipped.results[0] == skipped.results[1]
+assert [len(events(skipped, kind)) for kind in ("Sync", "AllReduce")] == [1, 1]
+assert trapped.results[0] != trapped.results[1] and not events(trapped, "AllReduce")
+assert trapped.findings[0].cause == "unsynced-gradients" and "warn" not in "".join(trapped.outputs).lower()
 advised = edited(
     with_metric, ("        on_fake =", "    on_fake ="), ("model(real).mean()", "model.module(real).mean()")
 )
-for run in (without_sync, skipped, called_once, one_by_one, measure(advised)):
-    assert torch.equal(*run.results) and gap(run.results[0], right) < 1e-5 and run.findings == []
-assert gap(right, one_device) > 0.05
-assert [len(events(run, "Sync")) for run in (without_sync, skipped, called_once, one_by_one)] == [0, 1, 1, 2]
-assert [len(events(run, "AllReduce")) for run in (skipped, one_by_one, trapped, bypassed)] == [1, 2, 0, 0]
-for run in (trapped, bypassed):
-    assert gap(*run.results) > 0.1 and "warn" not in "".join(run.outputs).lower()
-    assert [finding.cause for finding in run.findings] == ["unsynced-gradients"]
-assert torch.equal(*synced.results) and gap(synced.results[0], one_device) < 1e-5
-assert (
-    torch.equal(*joined.results) and min(gap(joined.results[0], each) for each in (right, one_device)) > 0.1
-)
+for loss, behaviour in [(with_no_sync, "bump"), (advised, "bump"), (original, "preserve")]:
+    by_hand = ddpviz.Case(make_net, make_batch, loss)
+    assert not ddpviz.compare(by_hand, behaviour, fixes=["original"], device="cpu").needs_fix
 
-# The lists of other fixes, and the decision.
-case = ddpviz.Case(
-    model=lambda: nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(64, 1)),
-    batch=make_noisy_batch,
-    loss=lambda net, batch: gan_loss(net(batch[0]), net(batch[1])),
-)
+# A learner's own network, which has no seed and draws random numbers, gets the same verdicts.
+changed = ddpviz.Case(lambda: make_net().insert(2, nn.Dropout()), make_batch, original)
+assert {row.verdict for row in ddpviz.compare(changed, "bump", fixes=fixes[:3], device="cpu")} == {"exact"}
+
+rows = every_fix.tables["gan/bump"]
+assert rows["bypass-wrapper"].verdict == "wrong" and not rows["bypass-wrapper"].weights_agree
+assert {rows[name].verdict for name in ("concatenate", "group-norm")} == {"changes-training"}
 still_raise = ["clone-output", "retain-graph", "batchnorm-eval", "find-unused"]
-other_model = ["concatenate", "group-norm", "instance-norm", "sync-batchnorm"]
-exact = ["sync-off", "no-sync", "one-call", "no-running-stats"]
-rows = ddpviz.compare(case, "bump", fixes=[*still_raise, *other_model, *exact], device="cpu")
 assert all(is_inplace_error(rows[name].error) for name in still_raise)
-assert {rows[name].verdict for name in other_model} == {"changes-training"}
-assert {rows[name].verdict for name in exact} == {"exact"}
-assert rows["no-running-stats"].eval_distance > 0.01 > 1e-9 > rows["sync-off"].eval_distance
-assert [rows[name].buffers_agree for name in ("sync-off", "no-sync", "one-call")] == [False, True, True]
-assert rows["sync-batchnorm"].collectives >= rows["no-sync"].collectives + 4
-assert not ddpviz.compare(case, "preserve", fixes=["original"], device="cpu").needs_fix
+assert rows["backward-each"].verdict == "exact"
+assert rows["backward-each"].collectives > rows["no-sync"].collectives
 
 
 class Scaled(nn.Module):
@@ -54,7 +41,8 @@ class Scaled(nn.Module):
 
 
 def with_sync_batch_norm(rank, change):
-    original(DDP(change(nn.SyncBatchNorm.convert_sync_batchnorm(make_net()))), real[rank], fake[rank])
+    model = DDP(change(nn.SyncBatchNorm.convert_sync_batchnorm(make_net())))
+    original(model, make_batch(rank, 0)).backward()
 
 
 for ranks, change in [(1, nn.Module.train), (2, nn.Module.eval), (2, lambda net: net.append(Scaled()))]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ddpviz.launch.caller.handles import Handle, Started
+from ddpviz.launch.caller.own_error import failed_before_torch, put_own_error
 from ddpviz.launch.caller.processes import StartError
 from ddpviz.launch.protocol import Command, Job, ScriptError, Setup
 from ddpviz.trace import RankTrace, Trace, first_failure
@@ -73,6 +74,8 @@ def assemble(job: Job, handles: Sequence[Handle], stop: Stop, stopped_at: float)
             _hang_afterwards(ranks[0], others, job, stopped_at)
         for rank in ranks:
             _add_output(rank, output)
+        if not members:
+            put_own_error(ranks[0], output)
         own = [handle.setup for handle in cast.values() if handle.setup] or setups
         trace = _trace(job, ranks, in_collective, own, setups)
         trace.backend = trace.backend if members else "no backend"
@@ -94,6 +97,8 @@ def _never_started(job: Job, started: Sequence[Handle], stop: Stop, output: str)
         assert failed
         detail = cure_for(failed.error) or failed.traceback or failed.output
         return StartError(f"The ranks could not start. {failed.error}\n{detail}")
+    if failed and (message := failed_before_torch(output)):
+        return ScriptError(message)
     end = failed.error if failed else "The command ran to its end."
     if stop == "stalled":
         end = f"The command made no progress for {job.timeout:g} s, the timeout."

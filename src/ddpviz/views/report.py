@@ -18,6 +18,8 @@ _NOT_GRADIENTS = {
     "ranks-diverge": ("Ranks diverge", "Ran, but the ranks diverged"),
     "non-finite-weights": ("Weights not finite", "Ran, but weights became NaN or infinite"),
     "collective-mismatch": ("Wrong result", "Ran, but a collective gave a wrong result"),
+    "same-batches": ("Same batches", "Ran, but the ranks trained on the same batches"),
+    "same-order": ("Same order", "Ran, but every epoch had the same order"),
 }
 _SEVERITIES: dict[str, tuple[Tone, str]] = {
     "error": ("bad", "Cause"),

@@ -251,9 +251,10 @@ failed.picture("graph")
 # forward. Turn the buffer broadcast off instead, by passing `broadcast_buffers=False` to `wrap`. From PyTorch
 # 2.13 that gives a `FutureWarning`, and the new name is `forward_sync_buffers=False`.
 #
-# On a cluster, each attempt means another wait in the queue. So read the loop first, and try to **find the
-# wrappers that need it in one attempt**. The checker trains on two CPU ranks, and compares the gradients with
-# the original's.
+# On a cluster, each attempt means another wait in the queue, and PyTorch's error points to one network at a
+# time. So **fix every wrapper that needs it in one attempt**. Work them out from the loop, then compare with
+# the findings under the picture. The checker trains on two CPU ranks, and compares the gradients with the
+# original's.
 
 
 # %% tags=["exercise"]

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from ddpviz.trace import Fix
+from ddpviz.trace import Finding, Fix
 from ddpviz.trace.events import BackwardEnd, Conflict, Forward, Graph, Release, Returned, Save, Sync, Wrap
-from ddpviz.trace.fixes import OLD_FLAG, advise
+from ddpviz.trace.fixes import OLD_FLAG, advise, other_name_for
 from ddpviz.trace.frameworks import framework_of
 from ddpviz.trace.parsed import ParsedRank, ParsedTrace
 
@@ -12,8 +12,9 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 def fixes_for_broadcast(
-    trace: ParsedTrace, rank: ParsedRank, conflict: Conflict, sync: Sync | None
+    trace: ParsedTrace, rank: ParsedRank, conflict: Conflict, sync: Sync | None, is_waiting: bool
 ) -> list[Fix]:
+    """`is_waiting`: the save's own backward had not begun, so it is not known which forwards that covers."""
     save = conflict.save
     module = sync.module if sync else save.tensor.module
     wrap = rank.wrap_of(module)
@@ -23,7 +24,12 @@ def fixes_for_broadcast(
         wrap = replace(wrap, sync_flag=OLD_FLAG)
 
     def offer(*ids: str) -> list[Fix]:
-        return advise(*ids, wrap=wrap, buffer=save.tensor.name.rpartition(".")[2])
+        return advise(
+            *ids,
+            wrap=wrap,
+            buffer=save.tensor.name.rpartition(".")[2],
+            unequal=_buffers_left_unequal(trace, wrap, save),
+        )
 
     is_shared = sync is not None and save.module not in (None, module)  # by two wrappers
     if is_shared or (wrap and framework_of(wrap.made_through).calls_wrapper):
@@ -36,10 +42,14 @@ def fixes_for_broadcast(
     has_backward_between = any(
         reduction.module == module for end in rank.between(BackwardEnd, *span) for reduction in end.reductions
     )
-    ids = ["sync-off"] if _can_turn_off(trace, wrap) else []
+    ids = ["sync-off"]
     if later and not recording:
         # no_sync() around the only forward that records gradients would leave none to start the averaging.
         return offer(*ids, "module-without-grad", *_clone(conflict, wrap))
+    if is_waiting:
+        (apart,) = offer("backward-each")
+        condition = "Needed if each forward has a backward of its own, as DDP would average only one: "
+        return [*offer(*ids, *_clone(conflict, wrap)), replace(apart, advice=condition + apart.advice)]
     if recording and not has_backward_between and not _reaches(rank, conflict, recording[-1]):
         # A later backward of that forward's own would find DDP's one all-reduce used up.
         condition = f"Only if forward {recording[-1].call} gets no backward of its own: "
@@ -54,7 +64,7 @@ def fixes_for_broadcast(
     if recording and not (has_backward_between or ends_in_dropped_graph or (wrap and wrap.static_graph)):
         ids.append("no-sync")
     ids += _clone(conflict, wrap) or ([] if has_backward_between else ["one-call"])
-    return offer(*ids or ["sync-off"])
+    return offer(*ids)
 
 
 def _clone(conflict: Conflict, wrap: Wrap | None) -> list[str]:
@@ -64,15 +74,18 @@ def _clone(conflict: Conflict, wrap: Wrap | None) -> list[str]:
     return [] if is_library else ["clone-buffers"]
 
 
-def _can_turn_off(trace: ParsedTrace, wrap: Wrap | None) -> bool:
-    """broadcast_buffers=False also skips the copy at wrapping, on which a random constant may depend."""
+def _buffers_left_unequal(trace: ParsedTrace, wrap: Wrap | None, save: Save) -> list[str]:
+    """The old flag also skips the copy at wrapping, on which a random constant or a checkpoint may depend."""
     if wrap is None or (wrap.sync_flag != OLD_FLAG and framework_of(wrap.made_through).takes_any_flag):
-        return True
-    changes = (
-        change for each in trace.events_of(Wrap) if each.module == wrap.module for change in each.changes
+        return []
+    wraps = (each for each in trace.events_of(Wrap) if each.module == wrap.module)
+    copied = (change.tensor for each in wraps for change in each.changes if change.changed)
+    unread = () if save.read and save.tensor.name.endswith(_STATISTICS) else _STATISTICS
+    return list(
+        dict.fromkeys(
+            each.name for each in copied if each.role == "buffer" and not each.name.endswith(unread)
+        )
     )
-    copied = (change.tensor for change in changes if change.changed)
-    return not any(tensor.role == "buffer" and not tensor.name.endswith(_STATISTICS) for tensor in copied)
 
 
 def _was_dropped(rank: ParsedRank, forward: Forward, span: tuple[int, int]) -> bool:
@@ -89,3 +102,29 @@ def _reaches(rank: ParsedRank, conflict: Conflict, forward: Forward) -> bool:
     if graph is None or graph.where != conflict.where:
         return True
     return any((node.module, node.call) == (forward.module, forward.call) for node in graph.nodes)
+
+
+def why_sync_batch_norm_failed(wrap: Wrap | None, save: Save) -> str:
+    """SyncBatchNorm is known as a cure, so whoever has it and still meets the overwrite is told why."""
+    if wrap is None or not wrap.sync_batch_norms:
+        return ""
+    layer, _, buffer = save.tensor.name.rpartition(".")
+    if layer not in wrap.sync_batch_norms:
+        if buffer in _STATISTICS:
+            return f"SyncBatchNorm did not help, because module {layer} is not one of the model's SyncBatchNorm layers."
+        return f"SyncBatchNorm did not help, because it only stops the saving of its own statistics, not of {buffer}."
+    when = "in eval mode" if save.read else "with only one rank in its process group"
+    return (
+        f"SyncBatchNorm did not help, because {when} it runs as plain BatchNorm, which saves its statistics."
+    )
+
+
+def with_other_name_once(findings: list[Finding]) -> list[Finding]:
+    """Only the first finding that offers the flag says what other releases call it."""
+    offering = [finding for finding in findings if any(fix.id == "sync-off" for fix in finding.remedies)]
+    for finding in offering[1:]:
+        finding.remedies = [
+            replace(fix, advice=fix.advice.removesuffix(other_name_for(fix.advice)).rstrip())
+            for fix in finding.remedies
+        ]
+    return findings

@@ -1,10 +1,16 @@
 """Explains faults in which something wrote to a tensor that backward needed."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ddpviz.diagnose.broadcast_fixes import fixes_for_broadcast
+from ddpviz.diagnose.broadcast_fixes import (
+    fixes_for_broadcast,
+    why_sync_batch_norm_failed,
+    with_other_name_once,
+)
+from ddpviz.diagnose.edited_line import out_of_place
 from ddpviz.diagnose.explanations import called_from, finding, quoted
+from ddpviz.diagnose.waiting_saves import waiting_conflicts
 from ddpviz.trace import Cause, Finding, Fix, Focus, Severity
 from ddpviz.trace.events import NUMPY_WRITE, OUTSIDE_WRITE, Conflict, Forward, Overwrite, Save, Sync, Wrap
 from ddpviz.trace.fixes import advise
@@ -20,6 +26,23 @@ class Overwritten:
     conflict: Conflict
     write: Overwrite
     severity: Severity
+    is_waiting: bool = False  # the save is not in the graph of the backward that raised
+
+    @property
+    def raised(self) -> bool:
+        return self.conflict.fate == "raised"
+
+    @property
+    def place(self) -> object:
+        """Each line that writes needs its own fix. One fix covers all of a model's broadcasts."""
+        return self.cause, self.conflict.save.tensor.module if self.write.by == "ddp" else self.write.where
+
+    @property
+    def is_carried(self) -> bool:
+        """Whether an optimizer wrote to a graph that the program kept for its next step."""
+        conflict, write = self.conflict, self.write
+        is_later = write.by == "optimizer" and conflict.step > conflict.save.step
+        return is_later and self.called_between(write.index, conflict.index)
 
     @property
     def cause(self) -> Cause:
@@ -40,34 +63,73 @@ class Overwritten:
 
 
 def write_findings(trace: ParsedTrace) -> list[Finding]:
+    """A finding for each place that needs a fix. The one that torch raised for comes first."""
     groups: dict[object, list[Overwritten]] = defaultdict(list)
     for rank in sorted(trace.ranks, key=lambda rank: rank.rank != trace.first_failed):
-        for conflict in rank.events_of(Conflict):
-            if overwritten := _blame(rank, conflict):
-                # Each write of the user's needs its own fix. One fix covers all of a model's broadcasts.
-                is_users = overwritten.write.by in ("user", "batch-norm")
-                key = overwritten.write.where if is_users else conflict.save.tensor.module
-                groups[overwritten.cause, key].append(overwritten)
-    return [_describe(trace, worst) for worst in map(_most_serious, groups.values()) if worst]
+        for overwritten in _overwritten_on(rank):
+            groups[overwritten.place].append(overwritten)
+    worst = sorted(filter(None, map(_most_serious, groups.values())), key=lambda group: not group[0].raised)
+    findings = [_describe(trace, group) for group in worst]
+    if findings and worst[0][0].raised:
+        findings[0].explanation += _untried_models(worst[0][0], findings)
+    return with_other_name_once(findings)
 
 
-def _blame(rank: ParsedRank, conflict: Conflict) -> Overwritten | None:
+def _overwritten_on(rank: ParsedRank) -> list[Overwritten]:
+    found = [each for conflict in rank.events_of(Conflict) for each in _blame(rank, conflict)]
+    raised = [each for each in found if each.raised]
+    if not raised:  # the other saves would pass for the cause of an error whose own write was missed
+        return [each for each in found if each.severity != "error"]
+    for conflict in waiting_conflicts(rank, raised[-1].conflict):
+        found += [replace(each, is_waiting=True) for each in _blame(rank, conflict)]
+    if carried := next((each for each in found if each.severity == "error" and each.is_carried), None):
+        # Detaching the graph of the step before cures all that was overwritten in it.
+        places = raised[0].place, carried.place
+        return [
+            each for each in found if each.place in places or each.conflict.save.index > carried.write.index
+        ]
+    return found
+
+
+def _blame(rank: ParsedRank, conflict: Conflict) -> list[Overwritten]:
     severity: Severity
     if conflict.fate != "used":
         severity, writes = "error", [write for write in conflict.writes if write.bumped]
     elif conflict.changes_gradient:
-        severity, writes = "wrong", [write for write in conflict.writes if write.changed]
+        severity, writes = "wrong", [write for write in conflict.writes if write.changed][:1]
     else:
         severity, writes = "note", [write for write in conflict.writes if write.by == "ddp"]
-    return Overwritten(rank, conflict, writes[0], severity) if writes else None
+    # Where two kinds of writer have bumped one save, the error stays until both are dealt with.
+    by_cause: dict[Cause, Overwritten] = {}
+    for overwritten in (Overwritten(rank, conflict, write, severity) for write in writes):
+        by_cause.setdefault(overwritten.cause, overwritten)
+    return list(by_cause.values())
 
 
 def _most_serious(group: list[Overwritten]) -> list[Overwritten]:
-    # A save that backward did not reach may not have been needed, so it counts only if another one raised.
-    if raised := [each for each in group if each.conflict.fate == "raised"]:
-        return raised + [each for each in group if each.conflict.fate == "unreached"]
-    by_severity = ([each for each in group if each.severity == severity] for severity in ("wrong", "note"))
-    return next(filter(None, by_severity), [])
+    if errors := [each for each in group if each.severity == "error"]:
+        return sorted(errors, key=lambda each: (not each.raised, each.is_waiting))
+    return [each for each in group if each.severity == "wrong"] or group
+
+
+def _untried_models(raised: Overwritten, findings: list[Finding]) -> str:
+    """Names the models that may meet the broadcast in the part of the step that did not run."""
+    rank = raised.rank
+    tried = {each.module for each in findings if each.cause == "buffer-broadcast"}
+    tried |= {module for step in rank.steps for module in step.modules}
+    untried = [
+        wrap.module
+        for wrap in rank.events_of(Wrap)
+        if wrap.syncs_buffers and wrap.module not in tried
+        if any(change.tensor.role == "buffer" for change in wrap.changes)
+    ]
+    if raised.cause != "buffer-broadcast" or not untried:
+        return ""
+    return (
+        f"\nThe rest of the step did not run. DDP also broadcasts the buffers of {listed(untried, 6)}: "
+        "any model that is called again before its backward needs a fix too. For a program, "
+        "`ddpviz compare` runs past the error to find them."
+    )
 
 
 def _describe(trace: ParsedTrace, group: list[Overwritten]) -> Finding:
@@ -90,7 +152,10 @@ def _describe(trace: ParsedTrace, group: list[Overwritten]) -> Finding:
         f"{overwritten}." if write.op == OUTSIDE_WRITE else quoted(trace, f"{overwritten},", write.where),
         called_from(trace, write.where, forward.where) if forward and forward.where == write.where else "",
         _sharing(first),
+        _later_writes(first),
+        _other_layers(first, group),
         _consequence(met, first),
+        why_sync_batch_norm_failed(wrap, save) if write.by == "ddp" and write.call is not None else "",
         _other_releases(group),
         f"Seen on {named_ranks(ranks)}.{others}{_which_model(first.rank, tensor.module)}",
     ]
@@ -103,8 +168,10 @@ def _describe(trace: ParsedTrace, group: list[Overwritten]) -> Finding:
         module=tensor.module,
         ranks=ranks,
         summary=f"{_culprit(write)} overwrote {victim} between its save and backward.",
-        remedies=_fixes(trace, first),
-        focus=Focus(first.rank.rank, tensor, save.index, write.index, met.conflict.index),
+        remedies=_fixes(trace, first, group),
+        focus=Focus(
+            first.rank.rank, tensor, save.index, write.index, None if met.is_waiting else met.conflict.index
+        ),
     )
 
 
@@ -119,6 +186,26 @@ def _sharing(overwritten: Overwritten) -> str:
     if sync and saver not in (None, sync.module):
         return f"The save was in {saver} and the broadcast is {sync.module}'s: they share this buffer."
     return ""
+
+
+def _later_writes(first: Overwritten) -> str:
+    """A new tensor takes an activation's later writes with it. A buffer or a parameter stays where it is."""
+    write, conflict = first.write, first.conflict
+    if write.by != "user" or not conflict.save.tensor.is_lasting:
+        return ""
+    lines = dict.fromkeys(
+        each.where for each in conflict.writes if each.by == "user" and each.where != write.where
+    )
+    return f"It is written again at {listed(lines)}." if lines else ""
+
+
+def _other_layers(first: Overwritten, group: list[Overwritten]) -> str:
+    """Layers such as `ReLU(inplace=True)` all write at the one line of the user's that calls their model."""
+    layers = dict.fromkeys(each.write.layer for each in group if each.write.by == "user")
+    others = [layer for layer in layers if layer and layer != first.write.layer]
+    return (
+        f"The same happens in {'modules' if others[1:] else 'module'} {listed(others, 8)}." if others else ""
+    )
 
 
 def _saver(save: Save) -> str:
@@ -160,6 +247,11 @@ def _writer(write: Overwrite, source: int) -> str:
 def _consequence(met: Overwritten, first: Overwritten) -> str:
     conflict = met.conflict
     backward = f"Backward{at(conflict.where)}"
+    if conflict.fate == "unreached":
+        return (
+            "The run stopped at another error, before any backward came to this save. One that needs it will "
+            f"fail too: it will find version {conflict.version} and expect {conflict.save.version}."
+        ) + (" If none needs it, it takes no fix." if met.is_waiting else "")
     if met.severity == "error":
         later = f" in the later save by forward {conflict.save.call}" if conflict.save.call else ""
         which = later if conflict.save.call != first.conflict.save.call else ""
@@ -190,13 +282,12 @@ def _other_releases(group: list[Overwritten]) -> str:
     return "From torch 2.12 this runs, as the broadcast leaves versions alone."
 
 
-def _fixes(trace: ParsedTrace, overwritten: Overwritten) -> list[Fix]:
+def _fixes(trace: ParsedTrace, overwritten: Overwritten, group: list[Overwritten]) -> list[Fix]:
     conflict, save, write = overwritten.conflict, overwritten.conflict.save, overwritten.write
     attribute = save.tensor.name.rpartition(".")[2]
     match overwritten.cause:
         case "optimizer-step":
-            carried = conflict.step > save.step and overwritten.called_between(write.index, conflict.index)
-            return advise("fresh-graph") if carried else advise("step-later", "forward-again")
+            return advise("fresh-graph") if overwritten.is_carried else advise("step-later", "forward-again")
         case "hidden-write" | "user-inplace" if write.by == "batch-norm":
             return advise("train-forwards-first")
         case "hidden-write" | "user-inplace" if save.tensor.role == "parameter":
@@ -212,7 +303,8 @@ def _fixes(trace: ParsedTrace, overwritten: Overwritten) -> list[Fix]:
         case "user-inplace" if save.tensor.role == "buffer":
             return advise("clone-buffers", "write-later", buffer=attribute)
         case "user-inplace":
-            return advise("out-of-place")
+            conflicts = [each.conflict for each in group if each.rank is overwritten.rank]
+            return out_of_place(trace, overwritten.rank, write, conflicts)
     if write.call is None:
         return advise("wrap-first")
-    return fixes_for_broadcast(trace, overwritten.rank, conflict, overwritten.sync)
+    return fixes_for_broadcast(trace, overwritten.rank, conflict, overwritten.sync, overwritten.is_waiting)

@@ -176,6 +176,8 @@ def _record_wrap(
         for name, _ in layer.named_buffers(recurse=False)
         if not is_users(layer)
     ]
+    layers = wrapper.module.named_modules()
+    event.sync_batch_norms = [path for path, layer in layers if isinstance(layer, nn.SyncBatchNorm)]
     state.stream.add(event, where)
 
 

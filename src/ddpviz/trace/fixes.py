@@ -3,9 +3,12 @@
 Nothing here says whether a fix works on a given step: that is measured.
 """
 
+from collections.abc import Sequence
+
 from ddpviz.trace.events import Wrap
 from ddpviz.trace.findings import Fix
 from ddpviz.trace.frameworks import framework_of
+from ddpviz.trace.phrases import listed
 
 # DDP's argument that stops the buffer broadcast. Every release takes the old name.
 OLD_FLAG, NEW_FLAG = "broadcast_buffers", "forward_sync_buffers"
@@ -43,7 +46,7 @@ COMPARED = {
 # The fixes that a finding can offer. `advise` fills in the names in braces from the trace.
 _ADVICE = {
     # For the buffer broadcast.
-    "sync-off": "{Broadcast_off}. {other_name}",
+    "sync-off": "{Broadcast_off}. {first_copy}{other_name}",
     "no-sync": "Put `with {no_sync}:` around every forward before the last one that records gradients. "
     "Make any forward after that one through `model.module`.",
     "one-call": "Make all the passes inside the module's own forward, and call DDP once.",
@@ -56,7 +59,8 @@ _ADVICE = {
     "step-later": "Run every backward that goes through these weights before stepping them.",
     "forward-again": "Or run the forward again after the step, so that the later loss uses the new weights.",
     "fresh-graph": "If a state or a loss is carried from one step to the next, detach it, and drop retain_graph.",
-    "out-of-place": "Make a new tensor instead: `y = y + x` for `y += x`, `inplace=False`, or write to a `.clone()`.",
+    "out-of-place": "Make a new tensor instead: `y = y + x` for `y += x`, `add` for `add_`, or `inplace=False`. "
+    "For `y[i] = f(y[i])`, write `new = f(y[i]); y = y.clone(); y[i] = new`.",
     "renorm-after-step": "Drop `max_norm`, and after each step call `weight.data.renorm_(2, 0, "
     "max_norm)` on every rank.",
     "write-later": "Move the write after backward.",
@@ -152,9 +156,14 @@ _ADVICE = {
     "before wrapping.",
 }
 
+_FIRST_COPY = (
+    "That also skips the copy at wrapping, and the ranks start with different values of {}. So first call "
+    "`dist.broadcast(buffer, 0)` for each of the model's buffers, or build it from one seed on all ranks. "
+)
+
 # What else changes when a fix is applied.
 _COSTS = {
-    "sync-off": "Same gradients; each rank keeps its own buffers.",
+    "sync-off": "Same gradients if the buffers start equal; each rank then keeps its own.",
     "no-sync": "Same gradients.",
     "module-after-first": "Same gradients, if the first forward records them.",
     "one-call": "Same gradients; the model's forward changes.",
@@ -179,13 +188,19 @@ _COSTS = {
 FIXES = {id: Fix(id, _ADVICE.get(id, ""), _COSTS.get(id, "")) for id in COMPARED | _ADVICE}
 
 
-def advise(*ids: str, wrap: Wrap | None = None, buffer: str = "scale") -> list[Fix]:
-    """Words these fixes for the torch release and the framework that made the wrapper `wrap`."""
+def advise(
+    *ids: str, wrap: Wrap | None = None, buffer: str = "scale", unequal: Sequence[str] = ()
+) -> list[Fix]:
+    """Words these fixes for the torch release and the framework that made the wrapper `wrap`.
+
+    `unequal` are the buffers that would differ between the ranks if DDP did not copy them at wrapping.
+    """
     framework = framework_of(wrap.made_through if wrap else [])
     flag = wrap.sync_flag if wrap and framework.takes_any_flag else OLD_FLAG
     broadcast_off = framework.setting.format(f"{flag}=False")
     names = {
         "Broadcast_off": broadcast_off[0].upper() + broadcast_off[1:],
+        "first_copy": _FIRST_COPY.format(listed(unequal, 2)) if unequal else "",
         "other_name": OTHER_NAME[flag] if framework.takes_any_flag else "",
         "find_unused": framework.setting.format("find_unused_parameters=True"),
         "no_sync": framework.no_sync,

@@ -17,6 +17,7 @@ overwritten = {}
 for conflict in conflicts:
     overwritten.setdefault(conflict.save.tensor.module, set()).add(conflict.save.call)
 assert overwritten == {"Encoder": {3, 4, 5, 6, 7}, "Decoder": {2, 3}, "to_mr": {2, 3}}
+assert sorted(finding.module for finding in failed.findings) == sorted(overwritten)
 assert [distance > 0 for distance in moved] == [False] + [True] * 6
 
 # The reply, with both of its changes.

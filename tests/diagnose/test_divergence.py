@@ -174,7 +174,7 @@ def test_ranks_that_differ_on_purpose_raise_no_alarm(job):
 
 
 def test_a_fingerprint_sees_an_update_that_sums_to_nothing():
-    weight = torch.randn(502, 251)
+    weight = torch.randn(64, 2039)
     moved = weight.clone()
     moved[0] += 0.01
     moved[1] -= 0.01

@@ -13,7 +13,8 @@ from torch import Tensor
 from ddpviz.trace.events import Values
 
 SAMPLE_SIZE = 6
-_ROW = 251  # a prime, so that it seldom lines up with a tensor's own rows
+# A prime, so that it seldom lines up with a tensor's own rows. Shorter rows are read at half the speed.
+_ROW = 2039
 _SAMPLED = 512  # the most elements in a sampled fingerprint
 _PLAIN = (Tensor, torch.nn.Parameter)
 

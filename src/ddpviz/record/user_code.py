@@ -3,11 +3,10 @@
 import inspect
 import linecache
 import os
-import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
 from types import FrameType
@@ -18,7 +17,6 @@ import torch
 from ddpviz.trace.events import StackFrame, Where
 
 MAX_FRAMES = 32
-_ASSIGNMENT = re.compile(r"\s*(?:self\.)?([\w.]+)\s*=(?!=)")
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _CASES = _PACKAGE / "course" / "cases"  # the five cases count as the user's code
@@ -35,10 +33,10 @@ def user_line() -> Where | None:
         if owner == "user":
             return Where(frame.f_code.co_filename, frame.f_lineno or 0)
         if owner == "library" and fallback is None:
-            fallback = Where(frame.f_code.co_filename, frame.f_lineno or 0)
-        if frame.f_back is None:
-            return fallback
-        frame = frame.f_back
+            fallback = frame
+        if (outer := frame.f_back) is None:
+            return fallback and Where(fallback.f_code.co_filename, fallback.f_lineno or 0)
+        frame = outer
 
 
 def user_stack(is_inside: Callable[[object], bool] | None = None) -> Where | None:
@@ -70,21 +68,6 @@ def calling_libraries() -> list[str]:
         if owner == "library":
             names.append(frame.f_globals.get("__name__", ""))
     return list(dict.fromkeys(names))
-
-
-def variables_for(value: object, is_being_assigned: bool) -> Iterator[str]:
-    """Names that the user's code has for a value, best first. It may be the one that the running line assigns."""
-    frames = [
-        frame
-        for frame, _ in traceback.walk_stack(sys._getframe(1))
-        if owner_of(frame.f_code.co_filename) == "user"
-    ]
-    for frame in frames[:2] if is_being_assigned else ():  # the second may have called a helper that wraps
-        if target := _ASSIGNMENT.match(linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)):
-            yield target[1]
-    # Only globals are searched, because reading a frame's locals would keep their tensors alive.
-    for frame in frames[:1]:
-        yield from [name for name, other in frame.f_globals.items() if other is value and name[0] != "_"]
 
 
 def is_users(module: torch.nn.Module) -> bool:

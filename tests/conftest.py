@@ -19,6 +19,19 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class LessonsApart(LoadFileScheduling):
+        """The lessons share no fixture, and on one worker they would outlast all other files."""
+
+        def _split_scope(self, nodeid):
+            return nodeid if "::test_lesson_runs" in nodeid else super()._split_scope(nodeid)
+
+    return LessonsApart(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in filter(is_slow, items):

@@ -4,8 +4,10 @@ Many such processes never import torch, so this imports little.
 """
 
 import faulthandler
+import gc
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import ModuleType
 
@@ -31,12 +33,28 @@ def _import_torch(variables: dict[str, str], load: Load, torch: ModuleType) -> N
     job = connection.wait_for_job()
     with suppress(AttributeError, OSError, RuntimeError):  # it has no standard error
         faulthandler.enable()
-    load(torch)
-    try:
-        require_supported_torch()
-    except UnsupportedTorch as error:
-        connection.report(Refusal(error))
-        connection.wait_to_be_ended()
-    from ddpviz.launch.rank.program_process import ProgramProcess
+    with _without_collections():
+        load(torch)
+        try:
+            require_supported_torch()
+        except UnsupportedTorch as error:
+            connection.report(Refusal(error))
+            connection.wait_to_be_ended()
+        from ddpviz.launch.rank.program_process import ProgramProcess
 
-    ProgramProcess(job, connection).begin(is_followed=True)
+        ProgramProcess(job, connection).begin(is_followed=True)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """They find nothing during these imports, and take a fifth of their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # this pair moves everything to the oldest generation, unsearched
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()

@@ -177,6 +177,11 @@ def shared_batch_norm(rank):
         train(lambda z: z.pow(3).sum(), rank, nn.Sequential(nn.Linear(3, 3), nn.SyncBatchNorm(3)))
 
 
+def shared_batch_norm_first(rank):
+    with sync_batch_norm_on_cpu():
+        train(lambda z: z.pow(3).sum(), rank, nn.SyncBatchNorm(3))
+
+
 def tensor_parallel(rank):
     train(
         lambda z: Sum.apply(z).square().sum(), rank, group=[dist.new_group([each]) for each in (0, 1)][rank]
@@ -196,7 +201,14 @@ def runs():
     losses = {name: loss for name, (loss, _) in CUT.items()} | HEALTHY
     jobs = {name: partial(train, loss) for name, loss in losses.items()}
     jobs |= {name: partial(with_average, loss) for name, loss in MEANS.items()}
-    return record_all(jobs | {"SyncBatchNorm": shared_batch_norm, "tensor parallel": tensor_parallel})
+    return record_all(
+        jobs
+        | {
+            "SyncBatchNorm": shared_batch_norm,
+            "first SyncBatchNorm": shared_batch_norm_first,
+            "tensor parallel": tensor_parallel,
+        }
+    )
 
 
 @pytest.mark.parametrize("name", CUT)
@@ -207,7 +219,7 @@ def test_a_cut_is_a_note_at_the_collectives_line(runs, name):
     assert bool(lines_cut_on_one_rank(parse(runs[name].trace))) == CUT[name][1]
 
 
-@pytest.mark.parametrize("name", [*HEALTHY, "SyncBatchNorm", "tensor parallel"])
+@pytest.mark.parametrize("name", [*HEALTHY, "SyncBatchNorm", "first SyncBatchNorm", "tensor parallel"])
 def test_a_healthy_collective_is_no_finding(runs, name):
     assert runs[name].diagnosis.saw_ddp and runs[name].findings == []
 

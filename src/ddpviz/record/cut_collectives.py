@@ -57,7 +57,7 @@ class CutCollectives:
         inside, self._inside = self._inside, defaultdict(dict)
         self._searches.update({where for calls in inside.values() for where in calls})
         for node in graph.walk_from(roots):
-            if code := graph.forward_of(node):
+            if (code := graph.forward_of(node)) and _takes_an_activation(node):
                 for cut, summed in inside[code].values():
                     self._flows.watch(node, _InFunction(self, cut, type(node), summed))
 
@@ -141,6 +141,11 @@ class _Gathered(_Cut):
             self._cut.keeps = "own-part"
             return True
         return self._had_graph and not is_target
+
+
+def _takes_an_activation(node: graph.Node) -> bool:
+    """If only its own weights need a gradient, as in a first SyncBatchNorm, there is nothing to send back."""
+    return any(parent is not None and graph.leaf_of(parent) is None for parent, _ in node.next_functions)
 
 
 def _is_view(result: Tensor, tensor: Tensor) -> bool:

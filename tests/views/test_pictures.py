@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 import ddpviz
 from ddpviz.trace import Diagnosis
 from ddpviz.trace import events as ev
-from ddpviz.views.graph.drawing import place_of
 from ddpviz.views.pictures import PICTURES, build_pictures
+from ddpviz.views.scenes import place_of
 
 
 def built(run, name=None):

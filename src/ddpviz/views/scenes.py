@@ -125,6 +125,15 @@ def _excerpt(source: str, place: Where, coming: list[int]) -> Excerpt:
     return Excerpt(place.title, first, textwrap.dedent(text).split("\n"))
 
 
+def place_of(where: Where | None, beside: Where | None) -> str:
+    """Names a line. It names the file too, unless that is the file of `beside`."""
+    if where is None:
+        return ""
+    if beside is None or where.file == beside.file:
+        return f"line {where.line}"
+    return f"line {where.line} of {'another cell' if where.title == 'cell' else where.title}"
+
+
 def rank_at_fault(trace: ParsedTrace, finding: Finding | None) -> ParsedRank:
     return (
         trace.rank(finding.focus.rank if finding and finding.focus else trace.first_failed) or trace.ranks[0]

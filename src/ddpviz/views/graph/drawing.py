@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ddpviz.trace import events as ev
 from ddpviz.trace.phrases import capitalised, named_tensor
-from ddpviz.views.scenes import MARKS, Saved, Tone, aligned
+from ddpviz.views.scenes import MARKS, Saved, Tone, aligned, place_of
 
 
 class Node(Struct, omit_defaults=True):
@@ -83,15 +83,6 @@ def as_text(drawing: Drawing) -> list[str]:
         place = ", ".join(filter(None, [outline, node.detail]))
         table.append([chr(97 + number), node.title, place, sources, holds + check])
     return aligned(table)
-
-
-def place_of(where: ev.Where | None, beside: ev.Where | None) -> str:
-    """Names a line. It names the file too, unless that is the file of `beside`."""
-    if where is None:
-        return ""
-    if beside is None or where.file == beside.file:
-        return f"line {where.line}"
-    return f"line {where.line} of {'another cell' if where.title == 'cell' else where.title}"
 
 
 def writer_of(write: ev.Overwrite, beside: ev.Where | None = None) -> tuple[str, str]:

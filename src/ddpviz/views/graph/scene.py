@@ -15,14 +15,23 @@ from ddpviz.views.graph.drawing import (
     Version,
     WriteBox,
     as_text,
-    place_of,
     tell_check,
     tell_later_writes,
     tell_write,
     writer_of,
 )
 from ddpviz.views.graph.layout import MIDDLE, Group, Operation, arrange, operations_of, tensor_depths
-from ddpviz.views.scenes import MAX_SCENES, OLD_TRACE, Absent, Narration, Saved, Scene, Tone, rank_at_fault
+from ddpviz.views.scenes import (
+    MAX_SCENES,
+    OLD_TRACE,
+    Absent,
+    Narration,
+    Saved,
+    Scene,
+    Tone,
+    place_of,
+    rank_at_fault,
+)
 
 MAX_HELD = 2  # other saved tensors named on a node
 MAX_LATER_WRITES = 3  # frames; the last of them tells all the writes that are left

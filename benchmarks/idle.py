@@ -10,8 +10,8 @@ from common import ROOT, Result, Unavailable
 
 from ddpviz.launch.caller.processes import IDLE_SECONDS
 
-# The first, the one with the fix explorer, and those that import the most: torchvision, and scikit-learn.
-LESSONS = ("01_two_forwards", "06_choosing_a_fix", "07_case_resnet", "16_which_batch")
+# Two of the core, and the three whose cells load more than torch: torchvision, an optimizer, and matplotlib.
+LESSONS = ("01_two_forwards", "06_choosing_a_fix", "07_case_resnet", "11_case_cyclegan", "16_which_batch")
 TARGET = 1.1
 
 

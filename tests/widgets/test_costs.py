@@ -20,7 +20,18 @@ def test_the_figures_draw_the_runs_and_tell_the_ranks_apart_without_colour():
         assert "CPU kernels that ddpviz supplies" in shown
 
 
-@pytest.mark.course
+def test_the_digits_are_scikit_learns():
+    from sklearn.datasets import load_digits
+
+    from ddpviz.course.widgets.training_costs.digits import load
+
+    ours = [
+        (*(16 * image).tolist(), int(label)) for part in load(0) for image, label in zip(*part, strict=True)
+    ]
+    theirs = [(*image, label) for image, label in zip(*load_digits(return_X_y=True), strict=True)]
+    assert sorted(ours) == sorted(theirs)
+
+
 def test_it_shows_its_progress(monkeypatch):
     from ddpviz.course.widgets.training_costs import costs
 

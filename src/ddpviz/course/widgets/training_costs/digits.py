@@ -1,7 +1,10 @@
 """What each fix costs in training: a small net on scikit-learn's digits, on two real ranks."""
 
+import gzip
 from collections.abc import Callable
 from contextlib import nullcontext
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -38,13 +41,19 @@ class Check(NamedTuple):
     weight_sum: float
 
 
+def _rows() -> Tensor:
+    """Read from scikit-learn's own file. Importing it would cost the kernel 80 MB for good."""
+    package = find_spec("sklearn")
+    if not (package and package.origin):
+        raise ImportError("The digits come with scikit-learn: pip install scikit-learn")
+    with gzip.open(Path(package.origin).parent / "datasets/data/digits.csv.gz", "rt") as lines:
+        return torch.tensor([[float(value) for value in line.split(",")] for line in lines])
+
+
 def load(seed: int) -> tuple[Digits, Digits]:
     """1,297 images to train on and 500 held out."""
-    try:
-        from sklearn.datasets import load_digits
-    except ImportError as error:
-        raise ImportError("The digits come with scikit-learn: pip install scikit-learn") from error
-    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
+    rows = _rows()
+    pixels, labels = rows[:, :-1], rows[:, -1]
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
     images, labels = pixels[order].float() / 16, labels[order].long()
     return Digits(images[500:], labels[500:]), Digits(images[:500], labels[:500])

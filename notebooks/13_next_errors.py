@@ -13,11 +13,11 @@
 # third. In this lesson you cause them on purpose, and watch what DDP was waiting for each time.
 #
 # <div class="admonition tip" style="border-left: 4px solid #3b82d6; padding: 0.1em 1em">
-# <p class="title"><b>Objectives</b> · 14 minutes of reading, 10 of exercises</p>
+# <p class="title"><b>Objectives</b> · 20 minutes of reading, 10 of exercises</p>
 # <ul>
 # <li>Explain "finished reduction", "ready only once" and "graph has changed" with one picture.</li>
 # <li>Say what <code>find_unused_parameters</code> and <code>static_graph</code> each promise.</li>
-# <li>Validate safely on one rank.</li>
+# <li>Validate safely on one rank, and train on uneven batches with <code>join()</code>.</li>
 # </ul>
 # </div>
 #
@@ -66,7 +66,8 @@ def attempt(plan, **options):
 
 # %% [markdown]
 # The part of DDP that averages gradients is called the **reducer**. It keeps a checklist with one box for
-# each parameter. Step through a healthy step, and watch **when the all-reduce starts**.
+# each parameter. It packs the gradients into a few groups, called **buckets**, and averages each bucket with
+# one all-reduce as soon as it is full. Step through a healthy step, and watch **when the all-reduce starts**.
 
 # %%
 healthy = attempt([["colour", "shape"]])
@@ -119,9 +120,34 @@ print(searched.outcome, *searched.results, sep="\n")
 # That is a real fix. If a parameter is *never* used, it is cheaper still to delete it, or to call
 # `requires_grad_(False)` on it before wrapping. It then gets no box.
 #
+# ## When the flag is already on
+#
+# The same error can come with the flag on. The message then says so. Here a hook keeps the trunk's features,
+# and the loss uses those in place of the output.
+
+
+# %%
+def train_on_features(rank):
+    net, kept = TwoHeads(), {}
+    net.trunk.register_forward_hook(lambda layer, inputs, output: kept.update(features=output))
+    model = DDP(net, find_unused_parameters=True)
+    for x in torch.randn(2, 8, 4):
+        model(x, "colour")
+        kept["features"].square().mean().backward()
+
+
+flag_on = ddpviz.run(train_on_features, device="cpu")
+print(flag_on.error.splitlines()[0])
+
+# %% [markdown]
+# The colour head leads to an output, so DDP did not tick it off, and its gradient never came. **Return from
+# `forward` whatever the loss needs**, in a tuple or a dict. With the flag on, DDP then copes with the outputs
+# that the loss leaves out.
+#
 # ## Both heads
 #
-# Keep the flag, and train both heads in each step: two forwards, then one backward on the sum.
+# Go back to the first loop. Keep the flag, and train both heads in each step: two forwards, then one
+# backward on the sum.
 
 # %% jupyter={"source_hidden": true} tags=["remove-input"]
 ddpviz.question(
@@ -236,6 +262,56 @@ validation
 # changed nothing about that. It is hard to find, because the same loop works until someone adds a layer
 # with a buffer.
 #
+# ## Uneven batches
+#
+# The all-reduce in each backward is a collective too. So a rank with more batches than the others waits for
+# an average that nobody joins. That happens when each rank streams its own files, or skips bad batches. Here
+# rank 0 has two batches, and rank 1 has three.
+
+
+# %%
+def uneven(rank, join):
+    torch.manual_seed(rank)
+    model = DDP(nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with model.join(enable=join):
+        for x in torch.randn(2 + rank, 8, 4):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    dist.barrier()
+    return model.module.weight.detach()
+
+
+stranded = ddpviz.run(uneven, False, timeout=3, device="cpu")
+stranded
+
+# %% [markdown]
+# Rank 0 has gone on to the barrier, and rank 1 waits in its third backward. Now turn `join()` on.
+
+# %%
+joined = ddpviz.run(uneven, True, device="cpu")
+print(joined.outcome, *joined.results, sep="\n")
+
+# %% [markdown]
+# Put `with model.join():` around the loop, on every rank. A rank that has finished stays in the block, and
+# answers the others' all-reduces with zeros. At the end, the last rank to finish sends its weights to all.
+#
+# - The zeros count in the average, so rank 1's third gradient is halved.
+# - Only the weights are sent. An optimizer with momentum or other state now differs between the ranks, and
+#   if you train on, they diverge. A scheduler that steps with each batch does the same.
+# - It answers only DDP's collectives. Move your own, such as an `all_reduce` of the loss, out of the block.
+#
+# So where you can, give every rank the same number of batches, as `DistributedSampler` does.
+#
+# ## From a hang to a timeout
+#
+# A real job ends a hang by itself, once the `timeout` of `init_process_group` has passed. Under Gloo, it says
+# "Timed out waiting". On GPUs, the NCCL timeout reads "Watchdog caught collective operation timeout".
+#
+# Either message comes from the rank that waited, and the fault is often on another. A longer timeout helps only
+# if that rank is slow. Check first for the two causes above.
+#
 # ## Exercises
 #
 # ### Exercise 1: three forwards, two heads
@@ -332,7 +408,7 @@ ddpviz.check("repair-validation", validate)
 # | "finished reduction" | a parameter got no gradient | freezing it, or `find_unused_parameters=True` |
 # | "ready only once" | a parameter was counted twice | one forward for each backward |
 # | "graph has changed" | this step differs from the first | dropping `static_graph=True` |
-# | nothing, for minutes | the ranks wait in different calls | `model.module` where one rank runs alone |
+# | a hang, then a timeout | the ranks wait in different calls | `model.module` on a lone rank, or `join()` |
 #
 # - DDP expects each parameter's gradient exactly once for each backward.
 # - A forward prepares one averaging. A second backward with no forward before it is not averaged.

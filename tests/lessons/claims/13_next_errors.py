@@ -87,6 +87,59 @@ def without_buffers(rank):
 assert ddpviz.run(without_buffers, device="cpu").outcome == "ok"
 
 
+assert "Expected to have finished reduction" in flag_on.error and "is enabled" in flag_on.error
+
+
+class WithFeatures(TwoHeads):
+    def forward(self, x, pack):
+        features = self.trunk(x)
+        return pack([(0, features), (1, self.heads["colour"](features))])
+
+
+def train_on_returned_features(rank):
+    for pack in (dict, lambda pairs: tuple(tensor for _, tensor in pairs)):
+        model = DDP(WithFeatures(), find_unused_parameters=True)
+        for x in torch.randn(2, 8, 4):
+            model(x, pack)[0].square().mean().backward()
+
+
+assert ddpviz.run(train_on_returned_features, device="cpu").outcome == "ok"
+
+assert stranded.outcome == "hang"
+assert [rank.waiting.op for rank in stranded.trace.ranks] == ["barrier", "all_reduce"]
+assert joined.outcome == "ok" and torch.equal(*joined.results)
+
+
+def two_uneven_epochs(rank, momentum=0.0, own_collective=False):
+    torch.manual_seed(rank)
+    model = DDP(nn.Linear(4, 1, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=momentum)
+    weight, batches = model.module.weight, torch.randn(2 + rank, 8, 4)
+    with model.join():
+        for x in batches:
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+            if own_collective:
+                dist.barrier()
+    share = (weight.grad / x.sum(0)).mean().item()
+    optimizer.zero_grad()
+    model(x).sum().backward()
+    optimizer.step()
+    return share, weight.detach()
+
+
+def after_join(momentum):
+    return zip(*ddpviz.run(two_uneven_epochs, momentum, device="cpu", record=False).results, strict=True)
+
+
+shares, weights = after_join(momentum=0.0)
+assert abs(shares[1] - 0.5) < 1e-5 and torch.equal(*weights)
+shares, weights = after_join(momentum=0.9)
+assert not torch.allclose(*weights)
+assert ddpviz.run(two_uneven_epochs, 0.0, True, timeout=3, device="cpu").outcome != "ok"
+
+
 def backward_for_each_head(call=lambda model: model, **options):
     def step(net, first, second):
         wrapper = DDP(net, **options)

@@ -31,12 +31,16 @@ def test_the_contents_and_the_opening_page_agree_on_the_order_and_the_core():
     )
 
 
-def test_the_decoder_names_real_lessons():
-    titles = dict(re.findall(r'"(\d\d_\w+)": "(.*)"', (WEB / "readings.js").read_text("utf-8")))
-    for name, title in titles.items():
-        assert f"# # {title}\n" in read(f"notebooks/{name}.py")
+def test_the_decoder_links_to_passages_that_the_lessons_have():
+    def letters(text):
+        return re.sub(r"[\W_]", "", text).lower()
+
+    passages = re.findall(r'(\w+): \["(\w+)", "(.*?)", "(.*?)"\]', (WEB / "passages.js").read_text("utf-8"))
+    for _, lesson, heading, words in passages:
+        section = re.search(rf"^# ##+ {heading}\n(.*?)^# ##", read(f"notebooks/{lesson}.py"), re.M | re.S)
+        assert section and letters(words) in letters(section[1]), (lesson, heading, words)
     used = "".join((WEB / name).read_text("utf-8") for name in ("readings.js", "suspects.js"))
-    assert set(re.findall(r'"(\d\d_\w+)"', used)) == set(titles)
+    assert set(re.findall(r"PASSAGES\.(\w+)", used)) == {name for name, *_ in passages}
 
 
 def test_the_decoder_quotes_only_advice_that_the_catalogue_has():

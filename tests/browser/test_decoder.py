@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import pytest
 from support.browser import PHONE, serious_violations
+from support.quoted_errors import QUOTED
 
 import ddpviz
 from ddpviz.course.widgets import WEB
 from ddpviz.course.widgets.decoder import MAX_CHARACTERS
-from ddpviz.trace.messages import is_inplace_error
+from ddpviz.trace.messages import MESSAGES, cure_for, is_inplace_error
 from ddpviz.views.bundle import bundle
 
 pytestmark = [pytest.mark.browser, pytest.mark.course]
@@ -56,7 +58,18 @@ OTHERS = {
     "second_backward": "second-backward",
     "leaf": "leaf",
     "sync_batch_norm_on_cpu": "sync-batchnorm-on-cpu",
+    "graph_changed_to_unused": "graph-changed",
+    "unused_output": "unused-output",
+    "unused_output_in_dataclass": "unused-output",
+    "static_graph_no_sync": "static-graph-no-sync",
+    "chunk_view": "view",
+    "no_grad_view": "view",
+    "hook_view": "hook-view",
+    "not_a_number": "not-a-number",
 }
+OTHERWISE_ON_OLD_TORCH = {"unused_output_in_dataclass", "static_graph_no_sync"}
+# Steps that follow the cards' advice.
+FOLLOWED = ["unused_output_in_tuple", "chunk_view_cloned", "hook_view_out_of_place"]
 
 
 def make_errors(python, folder, *options):
@@ -86,8 +99,9 @@ def reader(chromium):
         def errors(self, text):
             return page.evaluate("text => decoder.findErrors(text, patterns)", text)
 
-        def readings(self, text):
-            return page.evaluate("text => decoder.read(decoder.findErrors(text, patterns), fixes)", text)
+        def readings(self, text, is_new_torch=False):
+            read = "([text, isNew]) => decoder.read(decoder.findErrors(text, patterns), fixes, isNew)"
+            return page.evaluate(read, [text, is_new_torch])
 
         def kinds(self, text):
             return [reading["kind"] for reading in self.readings(text)]
@@ -109,18 +123,51 @@ def test_real_messages_are_read_and_the_true_cause_is_never_left_out(python, rea
         offered = [suspect["id"] for suspect in [reading["likely"], *reading["others"]] if suspect]
         assert (reading["likely"] or {}).get("id") == favoured, name
         assert cause in offered and len(offered) > 1, name
-    assert {name: reader.kinds(real[name]) for name in OTHERS} == {name: [OTHERS[name]] for name in OTHERS}
+    names = OTHERS.keys() - (OTHERWISE_ON_OLD_TORCH if python == "old" else set())
+    assert {name: reader.kinds(real[name]) for name in names} == {name: [OTHERS[name]] for name in names}
     assert reader.errors(real["ready_twice"])[0]["names"] == ["heads.0.bias"]
     assert sorted(reader.errors(real["unused"])[0]["names"]) == ["heads.1.bias", "heads.1.weight"]
     # Each release refuses or warns of one flag.
     assert reader.kinds(real["unknown_flag"] + real["old_flag"]) in (["new-flag"], ["old-flag"])
     assert reader.kinds(real["unrelated"]) == []
+    assert [real[name] for name in FOLLOWED] == [""] * len(FOLLOWED)
+
+
+def test_each_message_in_the_catalogue_has_one_reading(reader):
+    assert list(QUOTED) == list(MESSAGES)
+    for kind, message in QUOTED.items():
+        (reading,) = reader.readings(message)
+        assert reading["kind"] == kind and reading["title"] and reading["advice"]
+        assert "undefined" not in json.dumps(reading) and None not in reading.get("lessons", [])
+    install = cure_for(QUOTED["no-gloo-device"]).splitlines()[-1].strip()
+    assert install in reader.readings(QUOTED["no-gloo-device"])[0]["advice"]
+
+
+def test_nobody_is_told_to_turn_on_a_flag_that_is_on(reader, real):
+    assert "find_unused_parameters=True" in reader.readings(real["unused"])[0]["others"][1]["check"]
+    (reading,) = reader.readings(real["unused_output"])
+    assert "find_unused_parameters=True" not in json.dumps(reading)
+    assert "`heads.1.weight`" in dict(reading["facts"])["Parameters"]
+    assert reader.kinds(real["unused"] + real["unused_output"]) == ["unfinished-reduction", "unused-output"]
+
+
+def test_from_2_12_the_broadcast_is_no_suspect(reader, real):
+    causes = {name: cause for name, (cause, _) in INPLACE.items()} | {"wrapped_late": "late-wrapping"}
+    for name, cause in causes.items():
+        message = real[f"{name}/from 2.12"]
+        assert is_inplace_error(message) == (cause != BROADCAST), name
+        if cause != BROADCAST:
+            (reading,) = reader.readings(message, is_new_torch=True)
+            offered = [suspect["id"] for suspect in [reading["likely"], *reading["others"]] if suspect]
+            assert cause in offered and "broadcast_buffers" not in json.dumps(reading), name
 
 
 def test_the_checks_tell_the_suspects_apart(real):
     for name, (cause, _) in INPLACE.items():
-        stays = [is_inplace_error(real[f"{name}/{check}"]) for check in ("broadcast off", "no step")]
-        assert stays == [cause != BROADCAST, cause != OPTIMIZER], name
+        stays = [
+            is_inplace_error(real[f"{name}/{check}"]) for check in ("broadcast off", "no ddp", "no step")
+        ]
+        assert stays == [cause != BROADCAST, cause != BROADCAST, cause != OPTIMIZER], name
 
 
 def test_output_0_of_does_not_say_who_wrote(real):
@@ -136,14 +183,14 @@ def test_each_suspect_has_its_own_check_and_link(show, real):
     shown = {
         suspect.get_attribute("data-cause"): (
             suspect.locator(".check code").first.inner_text(),
-            suspect.get_by_role("link").first.get_attribute("href"),
+            re.sub(r"\?.*#", "#", suspect.get_by_role("link").first.get_attribute("href")),
         )
         for suspect in view.locator("[data-cause]").all()
     }
     assert list(shown.items()) == [
-        (BROADCAST, ("broadcast_buffers=False", "04_why_batchnorm.html")),
-        (OPTIMIZER, ("optimizer.step()", "12_look_alikes.html")),
-        (OWN, ("+=", "12_look_alikes.html")),
+        (BROADCAST, ("broadcast_buffers=False", "04_why_batchnorm.html#other-layers")),
+        (OPTIMIZER, ("optimizer.step()", "12_look_alikes.html#a-generator-and-its-critic")),
+        (OWN, ("+=", "12_look_alikes.html#a-residual-block")),
     ]
 
 
@@ -257,7 +304,8 @@ def test_anomaly_mode_is_credited_only_to_its_own_error(reader, real):
 
 
 @pytest.mark.parametrize(
-    "text", ["Dear all,\nmy loss is NaN.", "relu(inplace=True)", "is at version 3", "\x00\x1b["]
+    "text",
+    ["Dear all,\nmy loss is NaN.", "relu(inplace=True)", "is at version 3", "thread error", "\x00\x1b["],
 )
 def test_other_text_is_not_read_as_an_error(reader, text):
     assert reader.errors(text) == []
@@ -281,7 +329,10 @@ def test_the_box(page, show, real):
     page.keyboard.insert_text(prefixed("[rank1]: ")(real["batch_norm"]))
     assert view.locator(".likely").get_attribute("data-cause") == BROADCAST
     assert "Saved at 3, found at 4" in cards.inner_text()
-    assert cards.get_by_role("link").first.get_attribute("href") == "lessons/01_two_forwards.html"
+    assert cards.get_by_role("link").first.get_attribute("href").startswith("lessons/01_two_forwards.html")
+    page.keyboard.press("Tab")
+    page.keyboard.press("Space")  # PyTorch 2.12 or later
+    assert view.locator(f".likely, [data-cause={BROADCAST}]").count() == 0 and cards.count() == 1
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     assert cards.get_attribute("data-kind") == "ready-twice"

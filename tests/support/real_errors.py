@@ -2,10 +2,12 @@
 
 python real_errors.py STORE_FILE [bump] [checks]
 
-With `checks`, it also makes each error again as each of the decoder's two checks says, under "NAME/CHECK".
+With `checks`, it also makes each error again as each of the decoder's checks says, under "NAME/CHECK".
+With `bump`, it makes each again as on PyTorch 2.12, under "NAME/from 2.12".
 """
 
 import contextlib
+import dataclasses
 import json
 import sys
 import traceback
@@ -216,6 +218,83 @@ def graph_changed():
     heads([[0], [1], [0]], static_graph=True)
 
 
+def graph_changed_to_unused():
+    heads([[0, 1], [0], [0]], static_graph=True)
+
+
+@dataclasses.dataclass
+class Pair:
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+class BothHeads(Heads):
+    def forward(self, x, pack):
+        self.kept = self.heads[0](x)
+        return pack(self.kept, self.heads[1](x))
+
+
+def first_head_only(pack, pick):
+    model = DDP(BothHeads(), find_unused_parameters=True)
+    for x in torch.randn(2, 8, 4):
+        pick(model(x, pack), model.module).sum().backward()
+
+
+def unused_output():
+    first_head_only(lambda *both: both, lambda output, net: net.kept)
+
+
+def unused_output_in_dataclass():
+    first_head_only(Pair, lambda output, net: output.first)
+
+
+def unused_output_in_tuple():
+    first_head_only(lambda *both: both, lambda output, net: output[0])
+
+
+def static_graph_no_sync():
+    model = DDP(nn.Linear(4, 3), static_graph=True)
+    with model.no_sync():
+        model(torch.randn(8, 4)).sum().backward()
+
+
+def chunk_view():
+    nn.Linear(4, 4)(torch.randn(8, 4)).chunk(2)[0].add_(1)
+
+
+def chunk_view_cloned():
+    nn.Linear(4, 4)(torch.randn(8, 4)).chunk(2)[0].clone().add_(1).sum().backward()
+
+
+def no_grad_view():
+    y = nn.Linear(4, 4)(torch.randn(8, 4))
+    with torch.no_grad():
+        row = y[0]
+    row.add_(1)
+
+
+def hook_view(inplace=True):
+    net = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace))
+    net[0].register_full_backward_hook(lambda *gradients: None)
+    net(torch.randn(8, 4, requires_grad=True)).sum().backward()
+
+
+def hook_view_out_of_place():
+    hook_view(inplace=False)
+
+
+def not_a_number():
+    with torch.autograd.set_detect_anomaly(True):
+        (torch.zeros(3, requires_grad=True).sqrt() * 0).sum().backward()
+
+
+def wrapped_late():
+    net = nn.BatchNorm1d(4)
+    loss = net(torch.randn(8, 4)).square().sum()
+    DDP(net)
+    loss.backward()
+
+
 def second_backward():
     loss = torch.randn(3, requires_grad=True).exp().sum()
     loss.backward()
@@ -250,7 +329,16 @@ MAKERS = [
     *(stored_activation, assigned_slice),
     *(linear_weight, conv_weight, ready_twice, ready_twice_checkpoint, unused),
     *(graph_changed, second_backward, leaf, sync_batch_norm_on_cpu, unknown_flag, old_flag, unrelated),
+    *(graph_changed_to_unused, unused_output, unused_output_in_dataclass, unused_output_in_tuple),
+    *(static_graph_no_sync, chunk_view, chunk_view_cloned, no_grad_view, hook_view, hook_view_out_of_place),
+    *(not_a_number, wrapped_late),
 ]
+
+
+class Unwrapped(nn.Module):
+    def __init__(self, module, **options):
+        super().__init__()
+        self.module, self.forward = module, module.forward
 
 
 def printed_by(make):
@@ -277,9 +365,13 @@ if __name__ == "__main__":
         printed = {make.__name__: printed_by(make) for make in MAKERS}
         checks = {
             "broadcast off": mock.patch.dict(globals(), DDP=partial(DDP, broadcast_buffers=False)),
+            "no ddp": mock.patch.dict(globals(), DDP=Unwrapped),
             "no step": mock.patch.object(torch.optim.SGD, "step"),
         }
         for check, change in checks.items() if "checks" in sys.argv[2:] else ():
             with change:
                 printed.update({f"{make.__name__}/{check}": printed_by(make) for make in MAKERS})
-        print(json.dumps(printed), flush=True)
+    if "bump" in sys.argv[2:]:
+        with behaving_as("preserve"):
+            printed.update({f"{make.__name__}/from 2.12": printed_by(make) for make in MAKERS})
+    print(json.dumps(printed), flush=True)

@@ -4,23 +4,25 @@ import re
 from typing import NamedTuple
 
 # The decoder runs these in a browser, on text from which all spacing is gone. So keep to syntax that
-# JavaScript shares, and write spacing only as a plain space.
+# JavaScript shares, and write spacing only as a plain space. Each kind needs a reading in its readings.js.
 VERSIONS = r"is at version (\d+); expected version (\d+)"
 TENSOR = (
     r"(torch\.[\w.]{1,40}Tensor|[A-Z]{3}\w{1,20}Type) \[([\d, ]{0,120})\]\]?"
     r"(?:, which is output \d+ of ([\w:]{1,80}),)?"
 )
 MESSAGES = {
-    "inplace": rf"modified by an in-?place operation|{VERSIONS}",
+    "inplace": rf"modified by an in-?place operation|{VERSIONS}"
+    r"|variables needed for gradient(?! computation has been modified by an in-?place operation)",  # cut short
     "ready-twice": r"mark a variable ready only once|marked as ready twice|marked ready twice",
     "unfinished-reduction": r"finished reduction in the prior iteration"
     r"|LightningModule has parameters that were not used",  # as Lightning words it
+    "unused-output": r"find_unused_parameters=True\W{0,2} is enabled",
     "graph-changed": r"training graph has changed in this iteration",
     "second-backward": r"backward through the graph a second time",
     "leaf": r"leaf Variable that requires grad (?:is being|has been) used in an in-place operation",
     "view": r"is a view and (?:is being|its base or another view of its base has been) modified inplace"
     r"|A view was created in no_grad mode",
-    "hook-view": r"of BackwardHookFunction\w* is a view",
+    "hook-view": r"of BackwardHookFunction\w{0,20} is a view",
     "static-graph-no-sync": r"expect_autograd_hooks_",
     "sync-batchnorm-on-cpu": r"SyncBatchNorm layers only work with|SyncBatchNorm expected input tensor to be on",
     "new-flag": r"""unexpected keyword argument \\?['"]forward_sync_buffers""",
@@ -30,7 +32,7 @@ MESSAGES = {
     "timeout": r"collective operation timeout|Timed out waiting \d+ms for (?:send|recv)",
     "lost-peer": r"Connection (?:closed|reset) by peer|remote process exited",
     "socket-timeout": r"Timed out waiting|Operation timed out|pair closure",
-    "socket-closed": r"Broken pipe|Read error|Socket (?:unexpectedly )?closed",
+    "socket-closed": r"Broken pipe|Read error \[|Socket (?:unexpectedly )?closed",
     "no-gloo-device": r"unsupported gloo device",
     "launcher": r"ChildFailedError|ProcessExitedException",
     "anomaly": r"Error detected in ([\w:]{1,80})\.",

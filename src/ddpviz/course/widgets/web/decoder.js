@@ -1,7 +1,8 @@
 // The error decoder: a box to paste into, and a card for each error found.
 import { badge, fill, h, prose } from "../../../views/web/dom.js";
+import { linkTo } from "./passages.js";
 import { findErrors } from "./paste.js";
-import { LESSONS, read } from "./readings.js";
+import { read } from "./readings.js";
 
 const MAX_CARDS = 8;
 const MAX_RANKS = 8;
@@ -10,6 +11,7 @@ const count = (number) => number.toLocaleString("en");
 export function draw(element, { paste, examples, lessonsAt, limit, patterns, fixes }) {
   const placeholder = "A line, a traceback or a whole log";
   const box = h("textarea", { id: "paste", rows: 4, spellcheck: "false", placeholder, oninput: update, onpaste: refuseHuge });
+  const isNewTorch = h("input", { type: "checkbox", onchange: update });
   const status = h("p.status", { role: "status" });
   const cards = h(".cards");
   const clear = h("button.quiet", { type: "button", onclick: () => (put(""), box.focus()) }, "Clear");
@@ -24,7 +26,7 @@ export function draw(element, { paste, examples, lessonsAt, limit, patterns, fix
     const text = box.value;
     clear.hidden = !text;
     if (text.length > limit) return refuse(text);
-    const readings = read(findErrors(text, patterns), fixes);
+    const readings = read(findErrors(text, patterns), fixes, isNewTorch.checked);
     fill(status, text.trim() && prose(summary(readings.length)));
     fill(cards, readings.slice(0, MAX_CARDS).map((reading) => card(reading, lessonsAt)));
   }
@@ -47,6 +49,7 @@ export function draw(element, { paste, examples, lessonsAt, limit, patterns, fix
       ".decoder",
       h("p.ask", h("label", { for: "paste" }, "Paste your error"), " ", h("span.muted", "It is read here, and sent nowhere.")),
       box,
+      h("label.release", isNewTorch, "It comes from PyTorch 2.12 or later"),
       h(".examples", buttons.length > 0 && h("span.muted", "Or try"), buttons, clear),
       status,
       cards,
@@ -66,7 +69,10 @@ function summary(found) {
 function card({ kind, tone, title, ranks, facts = [], likely, others = [], advice, lessons = [] }, lessonsAt) {
   const more = ranks.length > MAX_RANKS ? ` and ${ranks.length - MAX_RANKS} more` : "";
   const rows = ranks.length ? [...facts, [ranks.length > 1 ? "Ranks" : "Rank", ranks.slice(0, MAX_RANKS).join(", ") + more]] : facts;
-  const link = (name) => (lessonsAt === null ? h("span", LESSONS[name]) : h("a", { href: `${lessonsAt}${name}.html` }, LESSONS[name]));
+  const link = (passage) => {
+    const { text, address } = linkTo(passage);
+    return lessonsAt === null ? h("span", text) : h("a", { href: lessonsAt + address }, text);
+  };
   return h(
     `.card.${tone}`,
     { "data-kind": kind },

@@ -22,6 +22,14 @@ const FRESH_START = /^(?:Traceback|[\w.]{0,80}(?:Error|Warning):)/;
 const SPACING = /[\s│┃\u200b\ufeff]+/g;
 
 const REACH = 1500; // how far past its first words a message's details can be
+// One message can hold the words of a general kind and of a particular one. Only the particular one counts.
+const GIVES_WAY_TO = {
+  "unfinished-reduction": ["unused-output", "graph-changed"],
+  view: ["hook-view"],
+  "socket-timeout": ["timeout"],
+  "socket-closed": ["lost-peer"],
+};
+const SAME_MESSAGE = 250; // characters between the two
 
 /**
  * The distinct errors in order of appearance, each with its `kind`, `ranks`, and the details that it gives.
@@ -30,26 +38,25 @@ const REACH = 1500; // how far past its first words a message's details can be
 export function findErrors(paste, { messages, versions, tensor }) {
   // These match text from which all spacing is gone, so that it does not matter where a line was wrapped.
   const squeezed = (pattern, flags) => new RegExp(pattern.replaceAll(" ", ""), flags);
-  const signs = Object.entries(messages).map(([kind, pattern]) => [kind, squeezed(pattern, "gi")]);
+  const signs = Object.fromEntries(Object.entries(messages).map(([kind, pattern]) => [kind, squeezed(pattern, "gi")]));
   const parts = { comingVersions: squeezed(`^:.{0,200}?${versions}`), tensor: squeezed(`${tensor}$`) };
   const found = [...streams(paste)].flatMap((stream) => signsIn(stream, signs, parts)).sort((a, b) => a.line - b.line);
   const errors = new Map();
   let savers = new Set();
   for (const { kind, rank, details } of found) {
+    const key = JSON.stringify([kind, details]);
+    if (!errors.has(key)) errors.set(key, { kind, ...details, ranks: new Set() });
+    const error = errors.get(key);
+    if (rank !== null) error.ranks.add(rank);
     if (kind === "anomaly") savers.add(details.operation);
-    else if (kind === "not-a-number") savers = new Set();
-    else {
-      const key = JSON.stringify([kind, details]);
-      if (!errors.has(key)) errors.set(key, { kind, ...details, ranks: new Set() });
-      const error = errors.get(key);
-      if (rank !== null) error.ranks.add(rank);
-      if (kind !== "inplace") continue;
-      // Anomaly mode's warning comes before its error. Of several, there is no telling which belongs.
-      if (savers.size === 1) error.saver ??= [...savers][0];
-      savers = new Set();
-    }
+    // Anomaly mode's warning comes before its error. Of several, there is no telling which belongs.
+    if (kind === "inplace" && savers.size === 1) error.saver ??= [...savers][0];
+    if (kind === "inplace" || kind === "not-a-number") savers = new Set();
   }
-  return withoutBareRepeats([...errors.values()]).map((each) => ({ ...each, ranks: [...each.ranks].sort((a, b) => a - b) }));
+  // That warning needs a card only where its error is missing.
+  const faults = [...errors.values()].filter((error) => error.kind !== "anomaly");
+  const shown = faults.length > 0 ? faults : [...errors.values()];
+  return withoutBareRepeats(shown).map((each) => ({ ...each, ranks: [...each.ranks].sort((a, b) => a - b) }));
 }
 
 /** A title or a cut-off copy adds nothing to the full message. */
@@ -95,9 +102,11 @@ function withoutPrefixes(line, hasTasks) {
 }
 
 function signsIn({ rank, text, starts }, signs, parts) {
-  return signs.flatMap(([kind, sign]) => {
+  return Object.entries(signs).flatMap(([kind, sign]) => {
     let at = 0;
     return [...text.matchAll(sign)].flatMap((match) => {
+      const around = before(match, text, SAME_MESSAGE) + text.substr(match.index, SAME_MESSAGE);
+      if (GIVES_WAY_TO[kind]?.some((particular) => around.search(signs[particular]) >= 0)) return [];
       while (starts[at + 1]?.[0] <= match.index) at++;
       const details = DETAILS[kind] ? DETAILS[kind](match, text, parts) : {};
       return details ? [{ kind, rank, line: starts[at][1], details }] : [];
@@ -107,6 +116,12 @@ function signsIn({ rank, text, starts }, signs, parts) {
 
 const before = (match, text, length) => text.slice(Math.max(0, match.index - length), match.index);
 const after = (match, text, length) => text.substr(match.index + match[0].length, length);
+
+function parametersWithoutGradient(match, text) {
+  const own = after(match, text, REACH).split("finishedreduction")[0];
+  const names = /Parameterswhichdidnotreceivegradforrank\d+:([\w.,]+?)(?:Parameterindices|,[\w.]*$)/.exec(own);
+  return names ? { names: names[1].split(",").filter(Boolean) } : {};
+}
 
 // Each gives a message's details, or null where a later sign of the same message will give them.
 const DETAILS = {
@@ -121,11 +136,8 @@ const DETAILS = {
     const name = /withname([\w.]{1,200})hasbeen$/.exec(before(match, text, 220));
     return name ? { names: [name[1]] } : {};
   },
-  "unfinished-reduction"(match, text) {
-    const own = after(match, text, REACH).split("finishedreduction")[0];
-    const names = /Parameterswhichdidnotreceivegradforrank\d+:([\w.,]+?)(?:Parameterindices|,[\w.]*$)/.exec(own);
-    return names ? { names: names[1].split(",").filter(Boolean) } : {};
-  },
+  "unfinished-reduction": parametersWithoutGradient,
+  "unused-output": parametersWithoutGradient,
   timeout(match, text) {
     const operation = /^:WorkNCCL\((?:SeqNum=\d+,)?OpType=(\w+)/.exec(after(match, text, 80));
     return operation ? { operation: operation[1] } : {};

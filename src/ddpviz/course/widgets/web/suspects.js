@@ -1,24 +1,32 @@
 // What the in-place error's tensor and numbers suggest. The message never names the writer, so nothing here is sure.
+import { PASSAGES } from "./passages.js";
 
 // Each check is one run, and the three together leave no doubt.
 const BROADCAST = {
   id: "buffer-broadcast",
   name: "DDP's buffer broadcast",
   check: "Wrap each model with `broadcast_buffers=False`. If the error goes, it was this.",
-  lessons: ["01_two_forwards", "06_choosing_a_fix"],
+  lessons: [PASSAGES.broadcast, PASSAGES.decision],
 };
-const OTHER_BUFFER = { ...BROADCAST, lessons: ["04_why_batchnorm", "06_choosing_a_fix"] };
+const OTHER_BUFFER = { ...BROADCAST, lessons: [PASSAGES.otherBuffers, PASSAGES.decision] };
 const OPTIMIZER = {
   id: "optimizer-step",
   name: "An optimizer step before the backward",
   check: "Leave out every `optimizer.step()`. If the error goes, it was this.",
-  lessons: ["12_look_alikes"],
+  lessons: [PASSAGES.earlyStep, PASSAGES.carriedState],
 };
 const USER_WRITE = {
   id: "user-inplace",
   name: "An in-place write in the model or the loop",
-  check: "It is this if the error stays with the broadcast off and no optimizer step. Look for `+=`, `x[i] = ...`, `inplace=True`, or a method that ends in `_`.",
-  lessons: ["12_look_alikes", "02_version_counters"],
+  check: "It is this if the error stays without DDP and with no optimizer step. Look for `+=`, `x[i] = ...`, `inplace=True`, or a method that ends in `_`.",
+  lessons: [PASSAGES.ownWrite, PASSAGES.writes],
+};
+const LATE_WRAPPING = {
+  id: "late-wrapping",
+  name: "Wrapping the model after a forward",
+  why: "This is rare. DDP's one copy at wrapping still counts as a write, to the weights and the buffers.",
+  check: "Wrap the model before its first forward. If the error goes, it was this.",
+  lessons: [],
 };
 const VIEW = /^(?:AsStrided|T|Transpose|Permute|View|UnsafeView|ReshapeAlias|Slice|Select|Expand|Squeeze|Unsqueeze|Split|SplitWithSizes|Unbind|Alias)(?:Backward)?\d*$/;
 const NOT_FLOAT = /Bool|Byte|Char|Short|Int|Long/;
@@ -27,16 +35,22 @@ const because = (suspect, why) => ({ ...suspect, why });
 const times = (count) => ({ 1: "once", 2: "twice" })[count] ?? `${count} times`;
 
 /** `likely` is the suspect that fits best, if one does. `others` are those that the message leaves open. */
-export function readInplace(error) {
-  const [likely, ...others] = suspects(error);
+export function readInplace(error, fixes, isNewTorch) {
+  const [likely, ...others] = isNewTorch ? withoutBroadcast(suspects(error)) : suspects(error);
+  const release = isNewTorch ? "On your PyTorch" : "From PyTorch 2.12";
   return {
     title: "A saved tensor was overwritten",
     facts: facts(error),
     likely,
     others,
-    advice: "The message does not name the writer. `ddpviz explain train.py` runs your script and names the line. From PyTorch 2.12, the broadcast before a forward no longer raises this error.",
-    lessons: ["14_your_own_script"],
+    advice: `The message does not name the writer. \`ddpviz explain train.py\` runs your script and names the line. ${release}, the broadcast before a forward no longer raises this error.`,
+    lessons: [PASSAGES.explain],
   };
+}
+
+function withoutBroadcast([likely, ...others]) {
+  const isBroadcast = (suspect) => suspect?.id === BROADCAST.id;
+  return [isBroadcast(likely) ? null : likely, ...others.filter((other) => !isBroadcast(other)), LATE_WRAPPING];
 }
 
 function facts({ type, shape, maker, saver, found, expected, isWhole }) {
@@ -90,7 +104,7 @@ function suspects(error) {
   if (shape.length === 1 && (!saver || isBatchNorm)) {
     return [
       because(BROADCAST, `One row of ${shape[0]} numbers fits the running statistics of a BatchNorm with ${shape[0]} channels. ${broadcastCount(error)}`),
-      because(OPTIMIZER, "BatchNorm's own weight has the same shape, and gives the same message."),
+      because(OPTIMIZER, `If it is a weight with ${shape[0]} numbers, such as BatchNorm's own.`),
       own,
     ];
   }

@@ -89,6 +89,18 @@ def test_a_question_is_revealed_before_the_slide_turns(deck):
     assert current(deck) == number + 1
 
 
+def test_a_question_is_shown_with_the_code_that_it_names(deck):
+    lessons = "".join(path.read_text("utf-8") for path in ROOT.glob("notebooks/*.py"))
+    defined = set(re.findall(r"^(?:def|class) (\w+)", lessons, re.M))
+    lines = set(re.findall(r"^ +(.*?)(?:  #.*)?$", lessons, re.M))
+    for slide in deck.locator(".slide.asking").all():
+        shown = "".join(slide.locator(".body > :not([data-answer])").all_text_contents())
+        for code in slide.locator(":is(.prompt, .wording) code").all_text_contents():
+            own_names = defined.intersection(re.findall(r"(?<![.\w])\w+", code))
+            needed = [code] if code in lines else own_names
+            assert all(each in shown for each in needed), (slide.get_attribute("id"), code)
+
+
 def test_notes_blanking_and_contents(deck):
     written = [text for text in deck.locator("aside.notes").all_text_contents() if text.strip()]
     assert len(written) == deck.locator(".slide").count()

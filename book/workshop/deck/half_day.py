@@ -7,6 +7,7 @@ from own_code import next_errors, own_code
 from parts import (
     Slide,
     ask,
+    beside,
     claim,
     code,
     error,
@@ -86,7 +87,7 @@ def what_ddp_does() -> Iterator[Slide]:
     yield ask(
         "When DDP skips the broadcast",
         lesson.question(before="skipping"),
-        text("Two forwards and one backward, with `no_sync()` around the first or the second forward."),
+        beside(lesson.source("around_first"), lesson.source("around_second"), mark="no_sync"),
         notes="They used this in lesson 6. Now ask for the reason.",
         result=" ".join(f"Around the {which}: {outcome(run.outcome)}" for which, run in skipping.items()),
         setup=skipping["first"].trace.setup,

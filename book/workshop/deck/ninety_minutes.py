@@ -10,6 +10,7 @@ from parts import (
     Slide,
     ask,
     badge,
+    beside,
     cards,
     claim,
     code,
@@ -83,7 +84,7 @@ def two_forwards(lesson: Lesson) -> Iterator[Slide]:
     yield ask(
         "The same step under DDP",
         lesson.question(before="failed"),
-        code(lesson.source("with_ddp"), mark="DDP("),
+        beside(lesson.source("with_ddp"), lesson.source("train_step"), mark="DDP("),
         notes="A **rank** is one process, with its own copy of the model and its own data. Take a vote.",
     )
     yield Slide(

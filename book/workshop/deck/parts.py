@@ -62,6 +62,12 @@ def code(*sources: str, mark: str | None = None, language: str = "python") -> st
     return highlight(source, get_lexer_by_name(language), HtmlFormatter(hl_lines=marked, cssclass="code"))
 
 
+def beside(*sources: str, mark: str | None = None) -> str:
+    """Code in columns, which have no room for its comments."""
+    columns = (code(re.sub(r"  # .*", "", source), mark=mark) for source in sources)
+    return f'<div class="beside">{"".join(columns)}</div>'
+
+
 def listing(source: str, first: int) -> str:
     """The lines from `first` on, in columns, with the numbers that a picture gives them."""
     lines = textwrap.dedent("\n".join(source.splitlines()[first - 1 :]))

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import ddpviz
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 
-PAGE = (Path(__file__).parents[2] / "book/index.md").read_text("utf-8")
+BOOK = Path(__file__).parents[2] / "book"
+PAGE, CHEAT_SHEET = ((BOOK / name).read_text("utf-8") for name in ("index.md", "reference/cheat-sheet.md"))
 FIXES = dict(re.findall(r"\{container\} fix\n\*\*(.*?)\*\*\n\n```python\n(.*?)```", PAGE, re.S))
 RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 WRAP, FORWARDS = "model = DDP(net)\n", "a = model(left)\nb = model(right)\n"
@@ -48,12 +49,18 @@ def test_the_ranges_of_releases_hold_for_this_one():
 
 
 def test_the_fixes_as_printed_give_the_exact_gradient():
-    own = "2.11 or earlier" if RELEASE < (2, 12) else "2.12" if RELEASE < (2, 13) else "2.13 or later"
     right = sum(step(rank, f"model = net\n{FORWARDS}") for rank in (0, 1)) / 2
-    codes = [FIXES[f"PyTorch {own}"] + FORWARDS, WRAP + FIXES["Any release, keeping the broadcast"]]
+    codes = [FIXES["Turn the broadcast off"] + FORWARDS, WRAP + FIXES["Or keep it, and skip it once"]]
     for code in codes:
         for gradient in run(step, code).results:
             torch.testing.assert_close(gradient, right, rtol=1e-9, atol=1e-12)
+
+
+def test_the_new_flag_is_named_only_with_its_release():
+    pages = [BOOK / "index.md", BOOK / "faq.md", BOOK / "decoder.md", BOOK / "reference/cheat-sheet.md"]
+    for page in [*pages, *BOOK.glob("workshop/*.md"), *BOOK.glob("workshop/deck/*.py")]:
+        lines = re.findall(r".*forward_sync_buffers.*", page.read_text("utf-8"))
+        assert all("2.13" in line for line in lines), page.name
 
 
 def test_a_last_forward_under_no_grad_needs_the_module():
@@ -93,6 +100,84 @@ def test_only_the_new_flag_copies_buffers_at_wrapping():
 
     assert run(wrap, "broadcast_buffers").results == [0, 1]
     assert RELEASE < (2, 13) or run(wrap, "forward_sync_buffers").results == [0, 0]
+
+
+class RandomScale(nn.Module):
+    def __init__(self, size, seed):
+        super().__init__()
+        self.register_buffer("scale", 1 + torch.rand(size, generator=torch.Generator().manual_seed(seed)))
+
+    def forward(self, x):
+        return x * self.scale
+
+
+class RunningScale(RandomScale):
+    def forward(self, x):
+        self.scale = 0.5 * self.scale + 0.5 * x.detach().std(0)
+        return x * self.scale
+
+
+def test_when_the_flag_changes_rank_0s_checkpoint():
+    copy_once = re.search(r"### A buffer that starts differently.*?```python\n(.*?)```", PAGE, re.S)[1]
+    wrappings = {"off": FIXES["Turn the broadcast off"], "copied once": copy_once}
+    if RELEASE >= (2, 13):
+        wrappings["new flag"] = "model = DDP(net, forward_sync_buffers=False)"
+
+    def trained(rank, layer, wrapping):
+        names = {"DDP": DDP, "dist": dist, "net": make_net(layer)}
+        exec(wrapping, names)
+        optimizer = torch.optim.SGD(names["net"].parameters(), lr=0.1)
+        for batch in make_batch(rank):
+            optimizer.zero_grad()
+            (names["model"](batch) - 1).square().mean().backward()
+            optimizer.step()
+        return torch.cat([tensor.flatten() for tensor in names["net"].state_dict().values()])
+
+    def wrappings_that_change_it(rank):
+        layers = {
+            "BatchNorm": nn.BatchNorm1d,
+            "equal constant": lambda size: RandomScale(size, seed=0),
+            "random constant": lambda size: RandomScale(size, seed=rank),
+            "running scale": lambda size: RunningScale(size, seed=0),
+        }
+        return {
+            name: [
+                wrapping
+                for wrapping, code in wrappings.items()
+                if not torch.equal(trained(rank, layer, code), trained(rank, layer, WRAP))
+            ]
+            for name, layer in layers.items()
+        }
+
+    assert run(wrappings_that_change_it, record=False).results[0] == {
+        "BatchNorm": [],
+        "equal constant": [],
+        "random constant": ["off"],
+        "running scale": list(wrappings),
+    }
+
+
+def test_which_collectives_bump_a_version_on_gloo():
+    def bumps(rank):
+        one, two = torch.ones(1), torch.ones(2)
+        calls = {
+            "broadcast": lambda out: dist.broadcast(out, 1),
+            "all_reduce": dist.all_reduce,
+            "all_gather": lambda out: dist.all_gather([out, two.clone()], two),
+            "all_gather_into_tensor": lambda out: dist.all_gather_into_tensor(out, one),
+            "gather": lambda out: dist.gather(two, [out, two.clone()] if rank == 0 else None),
+            "reduce_scatter_tensor": lambda out: dist.reduce_scatter_tensor(out, torch.ones(4)),
+        }
+        outputs = {name: torch.full((2,), rank + 5.0) for name in calls}
+        for name, call in calls.items():
+            call(outputs[name])
+        return {name: output._version > 0 for name, output in outputs.items() if (output != 5).all()}
+
+    bumping, silent = re.search(r"\*\*Bump:(.*)\n\n\*\*Write with no bump:(.*)", CHEAT_SHEET).groups()
+    measured = run(bumps, record=False).results[0]
+    assert len(measured) == 6
+    for name, is_bumped in measured.items():
+        assert (f"`{name}`" in bumping, f"`{name}`" in silent) == (is_bumped, not is_bumped), name
 
 
 def test_one_rank_and_a_call_under_no_grad_still_raise():
@@ -146,7 +231,7 @@ def test_sync_batch_norm_helps_only_where_it_is_at_work(norm, world_size, outcom
 
     assert attempt(WRAP + FORWARDS) == outcome
     assert attempt(f"model = DDP(net, {broadcast_flag()}=False)\n{FORWARDS}") == "ok"
-    assert attempt(WRAP + FIXES["Any release, keeping the broadcast"]) == "ok"
+    assert attempt(WRAP + FIXES["Or keep it, and skip it once"]) == "ok"
 
 
 class Heads(nn.ModuleList):

@@ -38,10 +38,9 @@ sphinx:
     nb_ipywidgets_js: {}
     html_static_path: [book/_static]
     html_css_files: [book.css, print.css]
-    html_js_files: [tables.js, views.js]
+    html_js_files: [decoder.js, tables.js, views.js]
     html_favicon: book/_static/icon.svg
     html_copy_source: false
-    html_show_search_summary: false  # it fetches each page, which file:// forbids
     nb_code_prompt_show: Show the code
     nb_code_prompt_hide: Hide the code
     html_show_copyright: false

@@ -1,4 +1,4 @@
-// What the site does around ddpviz's views: it holds back a question's answer, and hands the decoder a searched error.
+// Holds back what follows a question until it is answered, unless a link from search or the decoder asks for it.
 addEventListener("DOMContentLoaded", () => {
   const inView = (element, selector) => element.querySelector(".ddpviz")?.shadowRoot?.querySelector(selector);
   const isCode = (element) => element.matches(".cell") && !inView(element, ".question");
@@ -18,6 +18,7 @@ addEventListener("DOMContentLoaded", () => {
 
   // A later question of the same section is itself held back by an earlier one, so each keeps its own list.
   const waiting = new Map();
+  const unfolders = new Map();
   function refold() {
     document.querySelectorAll(".held-back").forEach((element) => element.classList.remove("held-back"));
     [...waiting.values()].flat().forEach((element) => element.classList.add("held-back"));
@@ -38,6 +39,7 @@ addEventListener("DOMContentLoaded", () => {
       refold();
       measureAgain();
     };
+    unfolders.set(question, unfold);
     question.addEventListener("ddpviz-answered", unfold);
     skip.addEventListener("click", () => {
       unfold();
@@ -46,7 +48,22 @@ addEventListener("DOMContentLoaded", () => {
   }
   refold();
 
-  const error = new URLSearchParams(location.hash.slice(1)).get("error");
-  const box = error && inView(document, ".decoder textarea");
-  if (box) Object.assign(box, { value: error }).dispatchEvent(new Event("input"));
+  // Such a link names a section, and quotes a passage of it in `find`.
+  const words = new URLSearchParams(location.search).get("find");
+  const section = words !== null && document.getElementById(location.hash.slice(1));
+  if (!section) return;
+  unfolders.forEach((unfold, question) => question.parentElement === section && unfold());
+  const letters = (text) => text.replace(/[^\p{L}\d]/gu, "").toLowerCase();
+  const holders = [...section.querySelectorAll("tr, p, dt, li, pre")].filter((each) => letters(each.textContent).includes(letters(words)));
+  const passage = holders.find((each) => !holders.some((inner) => inner !== each && each.contains(inner)));
+  if (!passage) return;
+  passage.classList.add("found");
+  passage.closest("details")?.setAttribute("open", "");
+  if (performance.getEntriesByType("navigation")[0].type !== "navigate") return; // the browser restores the reader's place
+  // Only after the browser's own scroll to the section, and after the views above have taken their size.
+  const show = () => {
+    section.scrollIntoView({ behavior: "instant" });
+    if (passage.getBoundingClientRect().bottom > innerHeight) passage.scrollIntoView({ behavior: "instant", block: "center" });
+  };
+  addEventListener("load", () => requestAnimationFrame(() => requestAnimationFrame(show)));
 });

@@ -42,6 +42,17 @@ class Augmented(Dataset):
         return self.rows[index] + self.random.random()
 
 
+class EverySecond(Dataset):
+    def __init__(self):
+        self.rows = ROWS
+
+    def __len__(self):
+        return len(self.rows) // 2
+
+    def __getitem__(self, index):
+        return self.rows[2 * index + dist.get_rank()]
+
+
 def loader(data=ROWS, **options):
     return DataLoader(data, batch_size=4, **options)
 
@@ -171,6 +182,7 @@ SAME_BATCHES = {
     "iterable": lambda rank: loop(loader(Stream())),
     "ragged": lambda rank: loop(loader(collate_fn=ragged), lambda x: torch.cat(x.parts["rows"]).view(-1, 3)),
     "texts": lambda rank: loop(loader(TEXTS), tokenise),
+    "lists": lambda rank: loop(loader(collate_fn=lambda rows: torch.stack(rows).tolist()), torch.FloatTensor),
     "augmented": lambda rank: loop(loader(Augmented(ROWS))),
     "own noise": lambda rank: seeded_by_rank(rank, loader(), inputs=add_noise),
     "fetched ahead": lambda rank: loop(partial(ahead, loader())),
@@ -201,6 +213,8 @@ HEALTHY = {
     "own shuffles": lambda rank: seeded_by_rank(rank, loader(shuffle=True)),
     "own files": lambda rank: loop(loader(Augmented(ROWS + rank))),
     "split stream": lambda rank: loop(loader(Stream(ROWS[rank::2]))),
+    "split by the dataset": lambda rank: loop(loader(EverySecond())),
+    "split by collate_fn": lambda rank: loop(loader(collate_fn=lambda rows: torch.stack(rows[rank::2]))),
     "sliced": lambda rank: loop(loader(), lambda x: x[rank::2].clone()),
     "chunked": lambda rank: loop(loader(), lambda x: (x - ROWS[0]).chunk(2)[rank]),
     "indexed": lambda rank: loop(loader(), lambda x: x[torch.arange(2) + 2 * rank]),
@@ -287,6 +301,15 @@ def test_a_saved_trace_has_the_finding_and_none_of_the_examples(tmp_path):
     assert sum(isinstance(event, Batch) for event in run.trace.ranks[0].events) < 16
 
 
+def test_a_batch_that_is_trained_on_many_times_is_recorded_once():
+    def train(rank):
+        texts = next(iter(loader(TEXTS)))
+        loop([texts] * 3, tokenise)
+
+    events = ddpviz.run(train, world_size=1, device="cpu").trace.ranks[0].events
+    assert sum(isinstance(event, Batch) for event in events) == 1
+
+
 def test_recording_draws_nothing_and_changes_no_batch():
     def twice(rank):
         def job():
@@ -341,3 +364,17 @@ def test_unequal_shards_of_a_stream_are_counted_and_each_fix_works(fix):
     assert "3 on rank 0 and at least 4 on rank 1" in finding.explanation
     assert [each.id for each in finding.remedies] == ["same-batch-count", "join"]
     assert "islice" in finding.remedies[0].advice and "DistributedSampler" not in str(finding)
+
+
+def test_unequal_shards_that_the_ranks_have_agreed_on_are_not_blamed():
+    def train(rank):
+        model = DDP(nn.Linear(3, 3))
+        for number, batch in enumerate(loader(Stream(ROWS[: 12 + 4 * rank] + rank))):
+            if number == 3:
+                break
+            model(batch).sum().backward()
+        if rank == 1:
+            dist.barrier()
+
+    (finding,) = ddpviz.run(train, device="cpu", timeout=4).findings
+    assert [each.id for each in finding.remedies] == ["same-collectives"]

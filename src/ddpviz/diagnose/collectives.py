@@ -227,11 +227,21 @@ def _unequal_batch_counts(trace: ParsedTrace) -> dict[int, Fetched]:
         for count in rank.events_of(Fetched):
             passes[count.where, count.number][rank.rank] = count
     for counts in passes.values():
-        for short, long in permutations(counts.values(), 2):
-            trained_on = long.backwards > short.backwards or (long.backwards > 0 and not long.ended)
+        for (_, short), (number, long) in permutations(counts.items(), 2):
+            trained_on = long.backwards > short.backwards or _is_training_on(trace.rank(number), long)
             if short.ended and long.batches > short.batches and trained_on:
                 return counts
     return {}
+
+
+def _is_training_on(rank: ParsedRank | None, count: Fetched) -> bool:
+    """Whether the run ended while this rank trained on that batch. It may have fetched it and left the loop."""
+    if rank is None or rank.last(Fetched) is not count or (count.ended and not count.backwards):
+        return False
+    waiting, forward = rank.waiting, rank.last(Forward)
+    if waiting and waiting.purpose in ("buffers", "buckets", "gradients"):
+        return not waiting.evaluates
+    return forward is not None and forward.index > count.index and forward.training and forward.grad_enabled
 
 
 def _describe_counts(trace: ParsedTrace, counts: dict[int, Fetched]) -> tuple[str, list[str]]:

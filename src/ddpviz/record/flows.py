@@ -37,7 +37,8 @@ class Source:
     lifetime = 1  # backward passes after which it is no longer followed
 
     def __init__(self, where: Where | None) -> None:
-        self.where, self.last_backward = where, 0
+        self.where, self.is_reported = where, False
+        self.last_backward: int | None = None
 
     def passes(self, tensor: Tensor, operation: Operation) -> bool:
         """Whether the result of an operation that made no node still stands for this source."""
@@ -65,16 +66,21 @@ class Flows:
         self._stream, self._names = stream, names
         self.is_active = False  # whether anything is tagged; it is read at each operation
         self.backwards = 0  # those that have reached a wrapped model
-        self.batch_sizes: set[int] = set()  # first dimensions of the latest batches and inputs
+        self.batch_sizes: set[int] = set()  # first dimensions of batches, and of the wrapped models' inputs
         self.loss: int | None = None  # the checksum of what the running backward started from
         self._tags: WeakKeyDictionary[UntypedStorage, dict[Source, int]] = WeakKeyDictionary()
         self._reached: dict[Source, set[int]] = {}  # in this backward, each with its routes
 
     def tag(self, tensor: Tensor, source: Source, route: int = 0) -> None:
         """Follow a tensor that has just been filled."""
-        if (storage := storage_of(tensor)) is not None:
+        source.last_backward = source.last_backward or self.backwards + source.lifetime
+        if self.follows(source) and (storage := storage_of(tensor)) is not None:
             self._tags[storage], self.is_active = {source: route}, True
-            source.last_backward = self.backwards + source.lifetime
+
+    def follows(self, source: Source) -> bool:
+        return not source.is_reported and (
+            source.last_backward is None or self.backwards < source.last_backward
+        )
 
     def untag(self, tensor: Tensor) -> None:
         if (storage := storage_of(tensor)) is not None:
@@ -123,14 +129,14 @@ class Flows:
             return
         self.backwards += 1
         for source, routes in reached.items():
-            if source.last_backward >= 0 and (event := source.event()):
+            if not source.is_reported and (event := source.event()):
                 event.modules, event.backward = modules, self.backwards
                 event.route = checksum(sorted(routes)) or 0
                 self._stream.add(event, source.where)
-            source.last_backward = -1  # each is reported once
+            source.is_reported = True
         if self.is_active:
             for storage, tags in list(self._tags.items()):
-                for source in [source for source in tags if source.last_backward <= self.backwards]:
+                for source in [source for source in tags if not self.follows(source)]:
                     del tags[source]
                 if not tags:
                     del self._tags[storage]

@@ -14,9 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddpviz.internals import ddp, graph, modes
 from ddpviz.internals.tensors import finite, is_capturing, is_readable, sample, tensors_in, unwatched
-from ddpviz.record import new_nodes, saved_tensors
+from ddpviz.record import loaders, new_nodes, saved_tensors
 from ddpviz.record.checksums import length_of
-from ddpviz.record.draws import FOLLOWED_BACKWARDS
 from ddpviz.record.names import Model
 from ddpviz.record.state import RunningModule, State
 from ddpviz.trace.events import Forward, Normalised, Values
@@ -57,9 +56,9 @@ class ForwardHooks:
         if graph.running_node() is not None:
             return
         if isinstance(modes.uncompiled(module), DistributedDataParallel):
-            if state.flows.is_active or state.flows.backwards < FOLLOWED_BACKWARDS:
-                with unwatched():
-                    state.flows.batch_sizes.update(map(length_of, tensors_in(args)))
+            with unwatched():
+                loaders.note_made_from_batch(state, args)
+                state.flows.batch_sizes.update(map(length_of, tensors_in(args)))
             return
         enters_wrapped_model = layer and layer.model.wrapped and layer.model is not running.model
         if enters_wrapped_model or (running.model is None and _has_tensors(module)):

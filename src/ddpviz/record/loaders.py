@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 
 from ddpviz.internals import ddp, loaders
 from ddpviz.internals.patching import patched, replaced
-from ddpviz.internals.tensors import unwatched
+from ddpviz.internals.tensors import tensors_in, unwatched
 from ddpviz.record.checksums import checksum, length_of, parts_of
 from ddpviz.record.flows import Operation, Source
 from ddpviz.record.state import State
@@ -41,7 +41,8 @@ class _Loader:
 @dataclass
 class _Pass:
     loader: _Loader | None = None  # None for one that began before the recording
-    indices: deque[Any] = field(default_factory=deque)  # of the first batches, which workers load ahead
+    # The checksum and the number of the indices of its first batches, which workers load ahead.
+    indices: deque[tuple[int | None, int]] = field(default_factory=deque)
     asked: int = 0  # times that its sampler was asked for indices
     where: Where | None = None
     number: int = 0  # among the passes on that line; 0 until its first batch is asked for
@@ -80,7 +81,7 @@ class LoaderHooks:
         if (current := self._passes.get(iterator)) and current.asked < FOLLOWED_BATCHES:
             current.asked += 1
             with unwatched():
-                current.indices.append(checksum(indices))
+                current.indices.append((checksum(indices), length_of(indices)))
         return indices
 
     def next_batch(self, next_batch: Callable[[Any], Any], iterator: Any) -> Any:
@@ -128,27 +129,36 @@ class LoaderHooks:
 
     def _follow(self, current: _Pass, loader: _Loader, iterator: Any, batch: Any) -> None:
         state, is_first = self.state, current.batches == 1
-        indices = current.indices.popleft() if current.indices else None
+        indices, asked_for = current.indices.popleft() if current.indices else (None, 0)
         state.batch_without_tensors, restarts, loader.ran_out = None, loader.ran_out, False
         is_due = loader.followed < FOLLOWED_BATCHES or (is_first and loader.passes <= FOLLOWED_PASSES)
         if not (loader.is_followed and is_due):
             return
         dataset = loaders.dataset_of(iterator)
+        tensors = [part for part in parts_of(batch) if isinstance(part, Tensor)]
         event = Batch(loader.number, checksum(batch), is_first=is_first, restarts=restarts)
         if not isinstance(dataset, IterableDataset):
             if is_first:
                 loader.stored = _stored_examples(dataset)
-            event.indices, event.stored = indices or 0, loader.stored
+            # A `collate_fn` that keeps only this rank's share leaves fewer rows than it was given.
+            has_all = any(length_of(part) == asked_for for part in tensors) and asked_for > 0
+            event.indices, event.stored = indices or 0, loader.stored if has_all else None
             if sampler := _distributed_sampler(loaders.sampler_of(iterator)):
                 event.has_sampler = True
                 event.epoch = checksum(sampler.get("epoch")) if sampler.get("shuffle") is True else None
         loader.followed += 1
         source = _Batch(current.where, event)
-        tensors = [part for part in parts_of(batch) if isinstance(part, Tensor)]
         for position, tensor in enumerate(tensors):
             state.flows.tag(tensor, source, position)
         state.batch_without_tensors = None if tensors else source
         state.flows.batch_sizes.update(map(length_of, tensors))
+
+
+def note_made_from_batch(state: State, value: Any) -> None:
+    """A batch of texts or arrays has no tensor to follow. The tensors that the loop then makes stand for it."""
+    if (source := state.batch_without_tensors) and state.flows.follows(source):
+        for tensor in tensors_in(value):
+            state.flows.tag(tensor, source, checksum(tensor) or 0)
 
 
 class _Batch(Source):
@@ -172,7 +182,8 @@ def _stored_examples(dataset: Any) -> int | None:
         size = len(dataset) if isinstance(dataset, Sized) else None
     except Exception:  # a loader with its own sampler never asks
         return None
-    holds_examples = size is not None and any(length_of(part) >= size for part in parts_of(dataset))
+    # One that holds more than its length may pick this rank's share in `__getitem__`.
+    holds_examples = any(length_of(part) == size for part in parts_of(dataset))
     return checksum(dataset) if holds_examples else None
 
 

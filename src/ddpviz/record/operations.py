@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from ddpviz.internals import ddp, graph, modes
 from ddpviz.internals.patching import patched
 from ddpviz.internals.tensors import storage_of, tensors_in, unwatched
-from ddpviz.record import backward, fingerprints, new_nodes, optimizers, writes
+from ddpviz.record import backward, fingerprints, loaders, new_nodes, optimizers, writes
 from ddpviz.record.checksums import checksum
 from ddpviz.record.draws import DRAWS
 from ddpviz.record.state import State
@@ -121,8 +121,8 @@ class OperationHooks(TorchFunctionMode):
         if name in DRAWS:
             if state.reducers and state.backward is None and not isinstance(made, torch.nn.Parameter):
                 state.draws.after_draw(name, made, kwargs.get("generator") is not None)
-        elif name in _FROM_PYTHON and state.batch_without_tensors and not made_node:
-            state.flows.tag(made, state.batch_without_tensors, checksum(made) or 0)
+        elif name in _FROM_PYTHON and not made_node:
+            loaders.note_made_from_batch(state, made)
 
     def _before(
         self, op: str, name: str, func: Any, args: Any, kwargs: Any

@@ -12,7 +12,17 @@ from ddpviz.diagnose.edited_line import out_of_place
 from ddpviz.diagnose.explanations import called_from, finding, quoted
 from ddpviz.diagnose.waiting_saves import waiting_conflicts
 from ddpviz.trace import Cause, Finding, Fix, Focus, Severity
-from ddpviz.trace.events import NUMPY_WRITE, OUTSIDE_WRITE, Conflict, Forward, Overwrite, Save, Sync, Wrap
+from ddpviz.trace.events import (
+    NUMPY_WRITE,
+    OUTSIDE_WRITE,
+    Conflict,
+    Forward,
+    Overwrite,
+    Save,
+    Sync,
+    Where,
+    Wrap,
+)
 from ddpviz.trace.fixes import advise
 from ddpviz.trace.parsed import ParsedRank, ParsedTrace
 from ddpviz.trace.phrases import at, listed, named_ranks, percent
@@ -177,8 +187,13 @@ def _describe(trace: ParsedTrace, group: list[Overwritten]) -> Finding:
 
 def _which_model(rank: ParsedRank, module: str | None) -> str:
     wraps = {wrap.module: wrap.where for wrap in rank.events_of(Wrap)}
-    where = wraps.get(module or "")
-    return f" {module} is the model wrapped at {where}." if where and len(wraps) > 1 else ""
+    where = wraps.pop(module or "", None)
+    if where is None or not wraps:
+        return ""
+    # Where one helper wraps several models, the line that calls it tells them apart.
+    shared = {(frame.file, frame.line) for other in wraps.values() if other for frame in other.stack}
+    own = [Where(frame.file, frame.line) for frame in where.stack if (frame.file, frame.line) not in shared]
+    return f" {module} is the model wrapped at {own[-1] if own else where}."
 
 
 def _sharing(overwritten: Overwritten) -> str:

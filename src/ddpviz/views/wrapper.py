@@ -17,6 +17,7 @@ from ddpviz.views.scenes import (
     Tone,
     aligned,
     blamed_first,
+    place_of,
     rank_at_fault,
 )
 
@@ -137,7 +138,7 @@ class WrapperScene:
 
     def _row(self, item: Item) -> SourceRow:
         where = _event_of(item).where
-        row = SourceRow("step", self.trace.code(where), f"line {where.line}" if where else "", [])
+        row = SourceRow("step", self.trace.code(where), place_of(where, _event_of(self.items[0]).where), [])
         row.rail = "through" if self.prepared else ""
         if isinstance(item, BackwardPass):
             row.kind, row.boxes = "backward", self._backward(item)

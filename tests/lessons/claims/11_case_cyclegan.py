@@ -16,8 +16,11 @@ assert failed.trace.code(write.where) == "same_mr = to_mr(encoder(real_mr))"
 overwritten = {}
 for conflict in conflicts:
     overwritten.setdefault(conflict.save.tensor.module, set()).add(conflict.save.call)
-assert overwritten == {"Encoder": {3, 4, 5, 6, 7}, "Decoder": {2, 3}, "to_mr": {2, 3}}
-assert sorted(finding.module for finding in failed.findings) == sorted(overwritten)
+assert [overwritten[finding.module] for finding in failed.findings] == [{3, 4, 5, 6, 7}, {2, 3}, {2, 3}]
+assert len(overwritten) == 3
+cell = failed.trace.sources[events(failed, "Wrap")[0].where.file].split("\n")
+wrapped_at = [int(finding.explanation.rstrip(".").split()[-1]) for finding in failed.findings]
+assert [cell[line - 1].strip().partition("=")[0] for line in wrapped_at] == ["encoder", "to_mr", "to_ct"]
 assert [distance > 0 for distance in moved] == [False] + [True] * 6
 
 # The reply, with both of its changes.

@@ -1,6 +1,7 @@
 """What `compare` returns for a program, as objects, as text and as JSON."""
 
 import os
+import threading
 from dataclasses import dataclass, field, fields
 from html import escape
 from math import isfinite
@@ -74,9 +75,9 @@ class ProgramRow(Row):
             if each.severity != "note" and each.cause not in (*meant, *BEYOND_COMPARE)
         ]
 
-    def run(self, steps: int = 2, record: bool = True) -> Run:
+    def run(self, steps: int = 2, record: bool = True, cancel: threading.Event | None = None) -> Run:
         """The run that was measured. It is not made again, so the arguments change nothing."""
-        return self.recorded or super().run(steps, record)
+        return self.recorded or super().run(steps, record, cancel)
 
     def as_json(self) -> dict[str, Any]:
         measured = {each.name: getattr(self, each.name) for each in fields(Measurements)}

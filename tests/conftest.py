@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -30,6 +31,17 @@ def pytest_xdist_make_scheduler(config, log):
             return nodeid if "::test_lesson_runs" in nodeid else super()._split_scope(nodeid)
 
     return LessonsApart(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """It imports torch. To search all that for garbage, then and later, would cost each worker seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -9,7 +10,6 @@ import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
-from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
@@ -49,11 +49,8 @@ class Watched:
     def __init__(self, page):
         self.errors, self.outside = [], []
         page.on("pageerror", lambda error: self.errors.append(str(error)))
-        page.route(self._is_outside, self._refuse)
-
-    @staticmethod
-    def _is_outside(url):
-        return urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname != "127.0.0.1"
+        # A pattern is matched by Playwright itself. A function would bring every request to Python.
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1(:\d+)?/)"), self._refuse)
 
     def _refuse(self, route):
         self.outside.append(route.request.url)

@@ -1,4 +1,4 @@
-"""What `ddpviz compare` costs on a program, from a new terminal."""
+"""What `ddpviz compare` and `ddpviz one-device` cost on a program, from a new terminal."""
 
 import json
 import os
@@ -32,6 +32,19 @@ for step in range(100):
     sum((model(x) - x).square().mean() for x in torch.randn(int(sys.argv[1]), 8, 1600)).backward()
     optimizer.step()
 """
+_WITH_A_LOADER = f"""{_START}
+data = torch.utils.data.TensorDataset(torch.randn(24, *SHAPE, generator=torch.Generator()), torch.arange(24) % 3)
+model = nn.parallel.DistributedDataParallel(NET)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for inputs, labels in torch.utils.data.DataLoader(data, 4, sampler=torch.utils.data.DistributedSampler(data)):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(model(inputs), labels, reduction=REDUCTION).backward()
+    optimizer.step()
+"""
+# A fault takes one more run than a healthy program does.
+_SMALL = f"import torch\nSHAPE, NET, REDUCTION = [6], torch.nn.Linear(6, 3), 'sum'{_WITH_A_LOADER}"
+_RESNET = "from torchvision.models import resnet50\n"
+_RESNET += f"SHAPE, NET, REDUCTION = [3, 224, 224], resnet50(), 'mean'{_WITH_A_LOADER}"
 # In its three steps, the two ranks read each of 10,002 images once.
 _READS_FILES = f"""{_START}
 from torchvision import datasets, transforms
@@ -61,7 +74,7 @@ def compare_script() -> Iterator[Result]:
     yield Result("`ddpviz compare` on a small script", measured, "at most 3×", ours <= 3 * baseline)
 
 
-def _measured(source: str, *words: str) -> tuple[float, int, str]:
+def _measured(source: str, *words: str, status: int = 0) -> tuple[float, int, str]:
     """The seconds, the peak memory of all its processes and the standard error of a ddpviz command."""
     if sys.platform != "linux":
         raise Unavailable("only Linux tells how much of a shared page is a process's own")
@@ -76,7 +89,7 @@ def _measured(source: str, *words: str) -> tuple[float, int, str]:
                 processes = [command, *command.children(recursive=True)]
                 peak = max(peak, sum(process.memory_full_info().pss for process in processes))
             time.sleep(0.2)
-        assert command.returncode == 0
+        assert command.returncode == status
         errors.seek(0)
         return time.perf_counter() - began, peak, errors.read()
 
@@ -95,6 +108,18 @@ def compare_large() -> Iterator[Result]:
     )
     measured = f"{seconds:.0f} s; `explain` {base_seconds:.1f} s: {seconds / base_seconds:.1f}×"
     yield Result("Its time", measured, "8×", seconds <= 8 * base_seconds)
+
+
+def one_device() -> Iterator[Result]:
+    source = _SMALL.replace('dist.init_process_group("gloo")\n', "")
+    baseline = torchrun(f"import torch\nBODY = {source!r}\n", "exec(BODY, {})")
+    ours = median(_measured(_SMALL, "one-device", "train.py", status=1)[0] for _ in range(3))
+    measured = f"{ours:.1f} s; torchrun {baseline:.1f} s: {ours / baseline:.2f}×"
+    yield Result("`ddpviz one-device` on a small script", measured, "at most 1.5×", ours <= 1.5 * baseline)
+    base_peak = _measured(_RESNET, "explain", "--max-steps", "3", "train.py")[1]
+    peak = _measured(_RESNET, "one-device", "train.py")[1]
+    measured = f"{peak / 1e9:.1f} GB; `explain` {base_peak / 1e9:.1f} GB: {peak / base_peak:.1f}×"
+    yield Result("Peak memory of `one-device` on ResNet-50", measured, "2×", peak <= 2 * base_peak)
 
 
 def compare_healthy() -> Iterator[Result]:

@@ -48,6 +48,7 @@ parts:
       - file: notebooks/16_which_batch
       - file: notebooks/17_frameworks
         title: 17. Frameworks
+      - file: notebooks/18_same_as_one_gpu
   - caption: Teaching it
     chapters:
       - file: book/workshop/guide
@@ -63,6 +64,7 @@ parts:
         title: Recording and trace files
       - file: book/reference/causes
       - file: book/reference/compare
+      - file: book/reference/one-device
       - file: book/reference/cases
       - file: book/reference/files
       - file: book/reference/pictures

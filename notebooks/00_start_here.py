@@ -67,6 +67,7 @@
 # | [15. Puzzles](15_playground.py) | Can you make it raise, hang, or go wrong with no error? |
 # | [16. Which batch?](16_which_batch.py) | What does BatchNorm average over under each fix? |
 # | [17. When a framework makes the wrapper](17_frameworks.py) | What if you never call DDP yourself? |
+# | [18. The same as one GPU?](18_same_as_one_gpu.py) | Nothing raises. Is it the model that one device would train? |
 #
 # ## How a lesson works
 #

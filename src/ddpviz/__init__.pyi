@@ -5,6 +5,7 @@ from .api.result import load as load
 from .api.run import run as run
 from .api.watch import watch as watch
 from .comparison.compare import compare as compare
+from .comparison.one_device.api import one_device as one_device
 from .course.cases.reported_cases import case as case
 from .course.exercises import check as check
 from .course.loops.own_case import Case as Case

@@ -46,7 +46,7 @@ def test_the_api_page_gives_the_real_signature(api, name):
 
 
 def test_every_flag_stands_once_under_its_command():
-    sections = dict(re.findall(r"^## ddpviz (\w+)\n(.*?)(?=^## |\Z)", page("commands"), re.S | re.M))
+    sections = dict(re.findall(r"^## ddpviz ([\w-]+)\n(.*?)(?=^## |\Z)", page("commands"), re.S | re.M))
     assert set(sections) == set(generated["commands"]())
     for name, parser in generated["commands"]().items():
         for action in parser._actions:

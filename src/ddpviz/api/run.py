@@ -4,6 +4,7 @@ import inspect
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ddpviz.api import notebook
@@ -60,11 +61,14 @@ def run_unchecked(
     folder: str | None = None,
     on_post: Callable[[Any], object] | None = None,
     echo: Echo | None = None,
+    around: Callable[[], AbstractContextManager[Any]] | None = None,
+    max_steps: int | None = None,
 ) -> Run:
     """As `run`, but every failure of a rank is returned. Setting `cancel` raises Cancelled.
 
     `folder` is a temporary one of the caller's, which the ranks remove if the caller is killed.
-    `on_post` is given what rank 0 passes to `post`, in this thread.
+    `on_post` is given what rank 0 passes to `post`, in this thread. Each rank enters `around()` before the
+    function. A function that is cut short by `max_steps` leaves the files alone, as a program does.
     """
     check_options(world_size, buffer_sync, timeout)
     if str(device) not in ("auto", "cpu", "cuda"):
@@ -72,6 +76,11 @@ def run_unchecked(
     _check_call(function, args)
     work, classes = pickling.pack(function, args)
     job = Job(work, int(world_size), buffer_sync, float(timeout), str(device), bool(record), series=folder)
+    job.around, job.max_steps, job.keeps_files = (
+        around and pickling.pack(around, ())[0],
+        max_steps,
+        not max_steps,
+    )
     (finished,) = execute(job, cancel, echo, on_post)
     run = with_results(finished, classes)
     if finished.was_interrupted:

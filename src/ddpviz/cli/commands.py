@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from ddpviz.cli import compare, doctor, explain, lab, reset, snippet
+from ddpviz.cli import compare, doctor, explain, lab, one_device, reset, snippet
 from ddpviz.cli.terminal import CommandError, plain
 from ddpviz.internals.support import UnsupportedTorch
 
-SUBCOMMANDS = (lab, reset, doctor, explain, compare, snippet)
+SUBCOMMANDS = (lab, reset, doctor, explain, compare, one_device, snippet)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,14 +1,11 @@
 """`ddpviz compare`: the measured fixes for a program, or the verdict on an edit."""
 
 import json
-import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from ddpviz.cli.program_arguments import add_program_parser, as_command_errors, program_from
-from ddpviz.cli.terminal import CommandError, Subparsers, plain
+from ddpviz.cli.terminal import CommandError, Subparsers, plain, showing_runs
 
 
 def add_parser(commands: Subparsers) -> None:
@@ -51,7 +48,7 @@ def compare_program(options: Namespace) -> int:
 
     result: ProgramTable | Proof
     try:
-        with as_command_errors(), _showing_runs() as announce:
+        with as_command_errors(), showing_runs() as announce:
             if options.against:
                 result = prove_edit(program, options.against, announce, None)
             else:
@@ -69,18 +66,3 @@ def compare_program(options: Namespace) -> int:
     if result.save_error:
         raise CommandError(result.save_error)
     return int(result.needs_fix and not result.recommended)
-
-
-@contextmanager
-def _showing_runs() -> Iterator[Callable[[str], None]]:
-    """A terminal shows one line, which is gone at the end. A file gets a line for each run."""
-    is_terminal = sys.stderr.isatty()
-
-    def show(run: str) -> None:
-        print(f"\r{run:<79.79}\r" if is_terminal else f"{run}\n", end="", file=sys.stderr, flush=True)
-
-    try:
-        yield show
-    finally:
-        if is_terminal:
-            show("")

@@ -13,9 +13,8 @@ from ddpviz.api.failure import describe_failure
 from ddpviz.api.report import as_json, as_text, exit_status
 from ddpviz.api.result import Run
 from ddpviz.cli.program_arguments import add_program_parser, as_command_errors, program_from
-from ddpviz.cli.terminal import CommandError, Subparsers, plain
+from ddpviz.cli.terminal import CommandError, Subparsers, check_page, plain
 from ddpviz.launch.caller.output import Echo
-from ddpviz.trace import files
 
 
 def add_parser(commands: Subparsers) -> None:
@@ -39,7 +38,7 @@ def add_parser(commands: Subparsers) -> None:
 def explain_program(options: Namespace) -> int:
     program = program_from(options)
     if options.html:
-        _check_page(options.html)
+        check_page(options.html)
     elif options.with_output:
         raise CommandError(
             "--with-output adds the program's output to a page. Name the page with --html FILE."
@@ -96,13 +95,3 @@ def _write_page(run: Run, page: Path, with_output: bool) -> None:
     except OSError as error:
         raise CommandError(str(error)) from None
     print(plain(f"\nThe pictures are in {page}."), file=sys.stderr)
-
-
-def _check_page(page: Path) -> None:
-    """Refuse a wrong --html now, because the run may be long."""
-    if page.suffix in (".py", ".ipynb"):  # most likely --html has taken the script for its FILE
-        raise CommandError(f"--html would overwrite {page}. Name the page to write, such as timeline.html.")
-    try:
-        files.check_can_write(page, files.PAGE)
-    except OSError as error:
-        raise CommandError(str(error)) from None

@@ -2,7 +2,13 @@
 
 import argparse
 import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeAlias
+
+from ddpviz.trace import files
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -17,3 +23,28 @@ class CommandError(Exception):
 def plain(text: str) -> str:
     """Remove colours and escape control characters, so that a terminal shows the text and obeys none of it."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", text))
+
+
+@contextmanager
+def showing_runs() -> Iterator[Callable[[str], None]]:
+    """A terminal shows one line, which is gone at the end. A file gets a line for each run."""
+    is_terminal = sys.stderr.isatty()
+
+    def show(run: str) -> None:
+        print(f"\r{run:<79.79}\r" if is_terminal else f"{run}\n", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        if is_terminal:
+            show("")
+
+
+def check_page(page: Path) -> None:
+    """Refuse a wrong --html now, because the run may be long."""
+    if page.suffix in (".py", ".ipynb"):  # most likely --html has taken the script for its FILE
+        raise CommandError(f"--html would overwrite {page}. Name the page to write, such as timeline.html.")
+    try:
+        files.check_can_write(page, files.PAGE)
+    except OSError as error:
+        raise CommandError(str(error)) from None

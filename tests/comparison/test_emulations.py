@@ -31,6 +31,7 @@ for name in sys.argv[2:]:
 """
 # Releases round differently, and the values are float32 samples.
 SAMPLES = {"values", "before", "after"}
+CHECKSUMS = {"values", "loss"}  # of random numbers, which any rounding changes
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +44,7 @@ def theirs(tmp_path_factory):
 def assert_same(ours, theirs, path=()):
     if isinstance(ours, dict):
         assert ours.keys() == theirs.keys(), path
-        for key in ours:
+        for key in ours.keys() - (CHECKSUMS if ours.get("kind") == "noise" else set()):
             assert_same(ours[key], theirs[key], (*path, key))
     elif path[-1] in SAMPLES:
         scale = max((abs(value) for value in theirs if value), default=0)

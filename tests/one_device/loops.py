@@ -142,6 +142,32 @@ def noisy(model, x, y):
     return F.mse_loss(model(x + torch.randn_like(x)), y + torch.tensor(np.random.rand(*y.shape)).float())
 
 
+def cropped_by_example(loss):
+    def crop(row):
+        return row.roll(int(torch.randint(6, (1,)))) * random.random()
+
+    return lambda model, x, y: loss(model, torch.stack([crop(row) for row in x]), y)
+
+
+def standardised_first(model, x, y):
+    return mean(model, x - x.mean(0), y)
+
+
+def adversarial(rank, reduction):
+    """Two optimizers, and noise whose size is written in."""
+    torch.manual_seed(rank)
+    generator, critic = DDP(mlp()), DDP(mlp(nn.Dropout(0.2)))
+    for_generator, for_critic = (torch.optim.Adam(model.parameters()) for model in (generator, critic))
+    for real, _ in rows():
+        fake = generator(torch.randn(4, 6))
+        for_critic.zero_grad()
+        (F.softplus(-critic(real)).mean() + F.softplus(critic(fake.detach())).mean()).backward()
+        for_critic.step()
+        for_generator.zero_grad()
+        reduction(F.softplus(-critic(fake))).backward()
+        for_generator.step()
+
+
 def two_views(loss):
     return lambda model, x, y: loss(model, torch.cat([x, x.flip(1)]), torch.cat([y, y]))
 

@@ -40,6 +40,10 @@ HEALTHY = {
     },
     "dropout in a checkpoint": {**DROPOUT, "loss": loops.checkpointed},
     "noise from torch and NumPy": {"loss": loops.noisy},
+    "draws for one example at a time": {
+        "loss": loops.cropped_by_example(loops.mean),
+        "accumulates": lambda: 2,
+    },
     "autocast": {"loss": loops.in_autocast(loops.mean)},
     "bfloat16 weights": {
         "net": lambda: mlp().bfloat16(),
@@ -157,6 +161,13 @@ FAULTS = {
         None,
         {},
     ),
+    "inputs that are centred": (
+        {"loss": loops.standardised_first},
+        "forward-mixes-samples",
+        "x.mean(0)",
+        None,
+        {},
+    ),
     "a hook that sums": (
         {"wrap": loops.with_hook(divides=False)},
         "reduction-differs",
@@ -206,6 +217,19 @@ def test_batch_norm_alone_is_told_apart_and_sync_batch_norm_ends_it():
     assert (
         check(net=lambda: nn.SyncBatchNorm.convert_sync_batchnorm(mlp(nn.BatchNorm1d(8)))).verdict == "same"
     )
+
+
+def test_each_of_two_optimizers_is_compared():
+    healthy, summed = (
+        ddpviz.one_device(loops.adversarial, how, device="cpu") for how in (torch.mean, torch.sum)
+    )
+    assert healthy.verdict == "same" and "each of 2 optimizers" in healthy.reason
+    assert (summed.verdict, summed.scale) == ("differs", pytest.approx(0.5))
+
+
+def test_gradients_that_are_never_averaged_lead_to_the_recorded_finding():
+    result = check(loss=lambda model, x, y: loops.mean(model.module, x, y))
+    assert [each.cause for each in result.findings] == ["reduction-differs", "unsynced-gradients"]
 
 
 def test_batch_norm_does_not_hide_a_second_cause():

@@ -28,6 +28,7 @@ TRY_SINGLE = (
 )
 # A ReLU whose input rounds to the other side of zero changes a gradient by up to this, and no stage before it.
 _KINK = 0.02
+_OF_AVERAGING = ("unsynced-gradients", "ranks-diverge")
 _SAME_DIRECTION = 0.01  # radians
 _LENGTHS = {1: "just as long", 0.5: "half as long", 2: "twice as long"}
 
@@ -118,7 +119,9 @@ def obstacle(step: Step) -> str | None:
             f"may have had other examples. {TRY_SINGLE}"
         )
     if step.outputs.differs:
-        if step.examples and not step.examples.differs:
+        between = {each.kind for each in step.before_parting}
+        is_mixed_before_the_model = "loader" in step.one.met and "mix" in between and "draw" not in between
+        if is_mixed_before_the_model or (step.examples and not step.examples.differs):
             return None
     elif step.has_grown or len({step.loss_of(tape) for tape in step.ranks}) == 1:
         return None
@@ -145,7 +148,7 @@ def _forward(step: Step, trace: Trace) -> Finding:
         )
     mixes = [each for each in before if each.kind in ("mix", "term")]
     where = (mixes[0] if mixes else step.values.entries[call.start if call else step.parting or 0]).where
-    name = f"`{call.layer.kind}`" if call else "the code between two modules"
+    name = f"`{call.layer.kind}`" if call else "the code outside the modules"
     lines = [
         quoted(trace, f"The inputs of {name} are one device's, and its outputs are not", where),
         "So what it gives for one example depends on the others in the batch, or on the batch's size or padding. "
@@ -201,9 +204,9 @@ def _reduction(step: Step, trace: Trace, recorded: list[Finding]) -> Finding:
     where = next((each.where for each in (*hooks, *backwards[-1:])), None)
     place = "The averaging is done by the hook that is registered" if hooks else "They are computed"
     if not step.ranks_agree:
-        summary, fixes = "The ranks step with different gradients.", []
-        if not any(each.severity != "note" for each in recorded):
-            fixes = ["average-once"]
+        summary, fixes = "The ranks step with different gradients.", ["average-once"]
+        if why := next((each for each in recorded if each.cause in _OF_AVERAGING), None):
+            summary, fixes = f"{summary} The `{why.cause}` finding says why.", []
     elif _is_scaled_by_world(step):
         how = "add up the ranks' gradients, and never divide" if step.arrow.length > 1 else "divide twice"
         summary, fixes = f"The ranks {how} by the world size.", ["average-once"]

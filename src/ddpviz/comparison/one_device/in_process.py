@@ -1,7 +1,7 @@
 """Inside each process of a trial: puts the tape, or its replay, round the program."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,6 +42,7 @@ class Plan:
     deals: bool = False
     grows: frozenset[str] = frozenset({UNLIKE})
     merges: bool = False  # rank 0 loads a batch for each rank, and sends them out
+    per_example: frozenset[Hashable] = frozenset()  # draws that are made for one example at a time
     rounds_anew: bool = False
 
 
@@ -56,7 +57,13 @@ def taped(folder: str, conditions: Conditions, ranks: list[Tape] | None, plan: P
             tape = Tape(folder, observed)
             if ranks:
                 run_alone(tape, cleanup)
-            steps = _install(tape, Replay(ranks, plan.deals) if ranks else None, conditions, plan, cleanup)
+            steps = _install(
+                tape,
+                Replay(ranks, plan.deals, plan.per_example) if ranks else None,
+                conditions,
+                plan,
+                cleanup,
+            )
             yield
     finally:
         if steps:

@@ -62,6 +62,7 @@ class Loaders:
             if not (shares := [pickle.loads(entry.read()) for entry in entries if entry.file]):
                 raise StopIteration
             self._tape.met.add("loader")
+            self._tape.add("batch")
             if loader.batch_sampler is not None:
                 return loader.collate_fn([example for share in shares for example in share])
             batches = [loader.collate_fn(share) for share in shares]

@@ -1,7 +1,8 @@
 """Decides which runs a verdict needs, and starts them."""
 
 import linecache
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 import msgspec
@@ -103,13 +104,13 @@ class _Search:
 
     def _line_up(self, ranks: list[Tape], conditions: Conditions) -> Lineup:
         """Tries each way to give one device the ranks' examples, until its model is seen to get them."""
-        met: set[str] = set()
+        attempts: list[Tape] = []
         best: tuple[Lineup, Plan] | None = None
         failure: NotLinedUp | None = None
-        for plan in _plans(self._plan, met):
+        for plan in _plans(self._plan, ranks, attempts):
             how = "their batches in turn" if plan.deals else "all their examples"
             one = self._runs.on_one_device(f"one device, with {how}", conditions, ranks, plan)
-            met.update(*(tape.met for tape in one.tapes))
+            attempts += one.tapes
             if one.tapes and MORE_BACKWARDS in one.tapes[0].met:
                 continue
             try:
@@ -127,18 +128,39 @@ class _Search:
         return lineup
 
 
-def _plans(first: Plan, met: set[str]) -> Iterator[Plan]:
-    """`met` fills as the plans are tried. Those that would only repeat a run are left out."""
+def _plans(first: Plan, ranks: list[Tape], attempts: list[Tape]) -> Iterator[Plan]:
+    """`attempts` fills as the plans are tried. Those that could only repeat a run are left out."""
+
+    def met() -> set[str]:
+        return {each for tape in attempts for each in tape.met}
+
     yield first
     tried = [first]
     for grows in ({UNLIKE, UNLIKE_IN_SETUP}, {UNLIKE, ALIKE}, set[str]()):
-        if MORE_BACKWARDS not in met and all(grows & met != plan.grows & met for plan in tried):
+        if MORE_BACKWARDS not in met() and all(grows & met() != plan.grows & met() for plan in tried):
             tried.append(Plan(grows=frozenset(grows)))
             yield tried[-1]
-    if MORE_BACKWARDS in met and not first.deals:
-        yield Plan(deals=True)
-    elif LOADS_ALONE in met and not first.merges:
-        yield Plan(merges=True)
+    if MORE_BACKWARDS in met():
+        last = Plan(deals=True)
+    else:
+        theirs = _draws(ranks)
+        counts = (_draws([tape]).items() for tape in attempts)
+        per_example = frozenset(name for each in counts for name, count in each if count == theirs[name])
+        last = Plan(merges=LOADS_ALONE in met(), per_example=per_example)
+    if last not in tried:
+        yield last
+
+
+def _draws(tapes: list[Tape]) -> Counter[Hashable]:
+    """In the first step, of those that all of these runs make."""
+    counts = [Counter(entry.name for entry in tape.of_kind("draw", range(1))) for tape in tapes]
+    return Counter(
+        {
+            name: sum(each[name] for each in counts)
+            for name in counts[0]
+            if all(name in each for each in counts)
+        }
+    )
 
 
 def _trained(ranks: Taped, change: str = "") -> list[Tape]:

@@ -320,7 +320,8 @@ class Step:
     def before_parting(self) -> list[Entry]:
         """What one device did between the last values that agree and the first that do not."""
         entries, end = self.values.entries, self.parting or 0
-        earlier = (at for at in reversed(range(end)) if entries[at].kind in ("in", "out") and self.gap_at(at))
+        agreeing = (at for at in reversed(range(end)) if entries[at].kind in ("batch", "in", "out"))
+        earlier = (at for at in agreeing if entries[at].kind == "batch" or self.gap_at(at))
         return entries[next(earlier, -1) + 1 : end]
 
     @property

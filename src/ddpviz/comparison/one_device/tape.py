@@ -6,9 +6,11 @@ import pickle
 import sys
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any, BinaryIO, NamedTuple
 
 from torch.utils.data import get_worker_info
@@ -100,21 +102,29 @@ class Replay:
     """Gives one device, at each place in the program, what the ranks had there.
 
     It gets every rank's value at once. If it `deals`, it gets one rank's at a time, in turn: that suits a
-    program which accumulates more batches when it has fewer ranks.
+    program which accumulates more batches when it has fewer ranks. The draws that are named in `per_example`
+    are made once for each example, so it gets one rank's for a whole batch, and then the next rank's.
     """
 
-    def __init__(self, tapes: Sequence[Tape], deals: bool) -> None:
+    def __init__(self, tapes: Sequence[Tape], deals: bool, per_example: Collection[Hashable] = ()) -> None:
         self.deals, self.first = deals, tapes[0]
         self._backwards = max(1, len(self.first.of_kind("loss")))
         self._lone = lone_stacks(tapes)
         self._streams: dict[Hashable, list[list[Entry]]] = defaultdict(lambda: [[] for _ in tapes])
         self._taken: Counter[Hashable] = Counter()
+        in_order = []
         for rank, tape in enumerate(tapes):
-            for entry in tape.entries:
-                is_lone = entry.stack in self._lone
-                is_end_of_pass = entry.kind == "batch" and not entry.file
-                if not (is_lone and rank) and not (deals and is_end_of_pass):
-                    self._streams[entry.kind, entry.name, is_lone][rank].append(entry)
+            shared = [entry for entry in tape.entries if entry.stack not in self._lone]
+            batches = accumulate(int(entry.kind in ("batch", "loss")) for entry in shared)
+            in_order += [(batch, rank, entry) for batch, entry in zip(batches, shared, strict=True)]
+        for _, rank, entry in sorted(in_order, key=itemgetter(0, 1)):
+            if not (deals and entry.kind == "batch" and not entry.file):  # the end of a rank's pass
+                self._streams[entry.kind, entry.name, False][0 if entry.name in per_example else rank].append(
+                    entry
+                )
+        for entry in self.first.entries:
+            if entry.stack in self._lone:
+                self._streams[entry.kind, entry.name, True][0].append(entry)
 
     def take(self, kind: str, name: Hashable, may_deal: bool = True) -> list[Entry]:
         """Empty where the ranks never came this far."""

@@ -136,13 +136,16 @@ def test_the_distance_from_one_device_is_that_of_a_plain_run_on_the_joined_batch
     table = compared(["sync-off"], model=lambda: net, batch=lambda rank, step: batches[rank], loss=loss)
     assert table["sync-off"].verdict == "exact"
     assert table["sync-off"].one_device_distance == pytest.approx(float(expected), rel=1e-6)
-    assert "imitated" not in table.setup
 
 
 def test_dropout_masks_do_not_count_as_distance_from_one_device():
     table = compared(["sync-off", "sync-batchnorm"], model=lambda: nn.Sequential(plain(), nn.Dropout()))
     assert table["sync-batchnorm"].one_device_distance < 1e-9 < table["sync-off"].one_device_distance
-    assert "one device is imitated" in table.setup
+
+
+def test_batches_that_cannot_be_joined_get_no_distance_from_one_device():
+    table = compared(["sync-off"], loss=lambda net, batch: net(batch[0][:2]).square().mean())
+    assert table["sync-off"].one_device_distance is None and "could not be joined" in table.setup
 
 
 def test_a_fix_that_departs_only_in_a_later_step_is_not_exact():

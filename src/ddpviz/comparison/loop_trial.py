@@ -1,6 +1,5 @@
 """Inside a rank: trains one loop for a few steps, and notes what happened without changing its text."""
 
-import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -60,7 +59,6 @@ class LoopTrial:
     seconds: list[float] = field(default_factory=list, init=False)
     steps_begun: int = field(default=0, init=False)
     traffic: Traffic = field(default_factory=Traffic, init=False)  # of the last step
-    draws_random_numbers: bool = field(default=False, init=False)  # in its first step
     own_gradients: list[float] = field(default_factory=list, init=False)  # without DDP: checksums, unaveraged
 
     def run(self) -> "LoopTrial":
@@ -69,7 +67,7 @@ class LoopTrial:
         dry_run = {"DryRun": self._outside_the_step(names["DryRun"])} if "DryRun" in names else {}
         train = self.loop.load(self.code, DDP=self._wrap, **dry_run)
         recorder = UpdateRecorder(self._models, self.follows, self.store, self._unseen)
-        self.updates = recorder.updates
+        recorder.updates = self.updates
         seed(0)
         with ExitStack() as self._cleanup:
             if self.wrapper is not DistributedDataParallel:
@@ -137,12 +135,9 @@ class LoopTrial:
                 self._cleanup.enter_context(on_each_collective(self.traffic.count))
             if self.shares_buffers:
                 take_rank_0s(buffer for net in self.nets for buffer in net.buffers())
-            generators = _generators(self.device) if self.steps_begun == 1 else None
             self._began = self._now()
             yield batch if self.batch is None else map_tensors(torch.clone, self.batch)
-            if generators:
-                self.draws_random_numbers = generators != _generators(self.device)
-            elif not is_last:
+            if self.steps_begun > 1 and not is_last:
                 self.seconds.append(self._now() - self._began)
 
     def _now(self) -> float:
@@ -165,8 +160,3 @@ class LoopTrial:
                 float(each.grad.abs().sum()) for each in parameters if each.grad is not None
             ]
         average_gradients(parameters)
-
-
-def _generators(device: torch.device) -> tuple[object, ...]:
-    on_device = torch.cuda.get_rng_state().tolist() if device.type == "cuda" else None
-    return torch.get_rng_state().tolist(), on_device, random.getstate()

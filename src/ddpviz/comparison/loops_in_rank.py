@@ -16,12 +16,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ddpviz.comparison.apply import Widened, rounding_anew
-from ddpviz.comparison.blame import CannotCompare, Refused, is_ours, users_code
-from ddpviz.comparison.layers import BATCH_NORMS, OF_BATCH_NORM
+from ddpviz.comparison.blame import CannotCompare, is_ours
+from ddpviz.comparison.layers import OF_BATCH_NORM
 from ddpviz.comparison.loop_trial import LoopTrial
+from ddpviz.comparison.one_device.of_a_loop import first_step_on_one_device
 from ddpviz.comparison.rows import Measurements, measure
 from ddpviz.comparison.sketches import distance, without_infinities
 from ddpviz.comparison.training_loop import Data, Impossible, TrainingLoop
@@ -37,10 +37,7 @@ PATIENCE = timedelta(seconds=2)
 # These run BatchNorm less often, in another order, or on other examples, so they are not meant to keep its
 # running statistics.
 _CHANGE_BUFFERS = (*OF_BATCH_NORM, "backward-each", "concatenate", "one-call", "repair")
-_BY_STATISTICS = (
-    "{}, so one device is imitated: each BatchNorm uses the examples of all ranks, "
-    "and the ranks' losses are averaged."
-)
+_NOT_JOINED = "The ranks' batches could not be joined, so the distance from one device was not measured."
 
 
 class OwnFault(Exception):
@@ -80,7 +77,7 @@ class _Fixes:
             Store(os.path.join(folder, f"{dist.get_rank()}-{number}"), data.steps, in_memory=10**9 // 2)
             for number in count()
         )
-        self._is_original_right = False
+        self._folder, self._is_original_right = folder, False
         # A group of its own still works after a fix has left the default group in disorder.
         self._group: Any = dist.new_group(backend="gloo")
 
@@ -118,8 +115,9 @@ class _Fixes:
         self._codes = {
             fix: edit if isinstance(edit, Impossible) else edit(alone.code) for fix, edit in edits.items()
         }
-        self._one_device, note = self._on_one_device(any(self._gather(first.draws_random_numbers)))
-        return Prepared(self._codes, [text for text in (note, self._weighs_ranks and WEIGHED) if text])
+        self._one_device = first_step_on_one_device(alone, self._gather, self._folder)
+        notes = {_NOT_JOINED: self._one_device is None, WEIGHED: self._weighs_ranks}
+        return Prepared(self._codes, [note for note, holds in notes.items() if holds])
 
     def measure(self, fix: str) -> Measurements:
         code = self._codes[fix]
@@ -201,36 +199,6 @@ class _Fixes:
         if any(self._gather(None)):
             dist.barrier(self._group)  # another rank raised and is ending the run: wait for that
         return None
-
-    def _on_one_device(self, draws_random_numbers: bool) -> tuple[Updates | None, str]:
-        """The original loop's first step on the examples of all ranks, and how it was found."""
-        plain = replace(self._alone, first_step_only=True)
-
-        def first_step(**changes: Any) -> Updates | None:
-            found = None
-            with suppress(Refused), users_code():
-                found = replace(plain, **changes).run().updates
-            return found if all(self._gather(found is not None)) else None
-
-        obstacle = "The step draws random numbers, and a joined batch would draw others"
-        if not draws_random_numbers:
-            obstacle = "The ranks' batches could not be joined"
-            whole = plain.loop.whole_batch(plain.data, plain.device, self._gather)
-            if all(self._gather(whole is not None)) and (updates := first_step(batch=whole)):
-                return updates, ""
-        widths: list[int] = []
-
-        def note(layer: nn.Module, inputs: object) -> None:
-            widths.extend([layer.num_features] if isinstance(layer, BATCH_NORMS) else [])
-
-        with register_module_forward_pre_hook(note):
-            first_step()
-        # SyncBatchNorm would hang where the ranks run different layers.
-        if all(theirs == widths for theirs in self._gather(widths)):
-            code = self._codes["sync-batchnorm"]
-            if updates := first_step(code=code if isinstance(code, str) else plain.code):
-                return updates, _BY_STATISTICS.format(obstacle)
-        return None, f"{obstacle}, so the distance from one device was not measured."
 
     def _joined(self, tried: LoopTrial) -> Trial:
         return Trial(self._gather(tried.updates), tried.store)

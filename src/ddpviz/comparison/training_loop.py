@@ -1,8 +1,6 @@
 """What a comparison needs of a case, and the way from a loop's text to a running rank."""
 
-import hashlib
 import linecache
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,8 +14,7 @@ from ddpviz.api.result import Run
 from ddpviz.api.run import run_unchecked
 from ddpviz.comparison import layers
 from ddpviz.comparison.apply import seed
-from ddpviz.comparison.nested_tensors import map_tensors, tensors
-from ddpviz.launch.rank import devices
+from ddpviz.comparison.nested_tensors import map_tensors
 
 Gather = Callable[[Any], list[Any]]  # this rank's value -> every rank's
 
@@ -86,11 +83,6 @@ class TrainingLoop(ABC):
         """This loop, with the same model and the same batches for every fix. Called in every rank."""
         return self
 
-    def whole_batch(self, data: Data, device: torch.device, gather: Gather) -> Any:
-        """The first batch of all ranks as one, or None."""
-        batch = next(self.seeded_batches(data, device))
-        return [torch.cat(parts).to(device) for parts in zip(*gather(on_cpu(batch)), strict=True)]
-
     def load(self, code: str, **overrides: Any) -> Callable[..., Any]:
         """The function `train` that `code` defines. Tracebacks and timelines show its lines."""
         file = f"<{self.name}>"
@@ -112,27 +104,3 @@ class TrainingLoop(ABC):
             options["world_size"] = self.world_size
         self.check(data)
         return run_unchecked(_train, self, code, data, **options)
-
-
-def on_cpu(batch: Any) -> list[torch.Tensor]:
-    return [tensor.cpu() for tensor in tensors(batch)]
-
-
-def returned_names(code: str) -> list[str]:
-    return re.findall(r"^    return \[(.*)\]$", code, re.M)[-1].split(", ")  # type: ignore[no-any-return]
-
-
-def _train(rank: int, loop: TrainingLoop, code: str, data: Data) -> dict[str, str]:
-    device = devices.device()
-    train = loop.load(code)
-    seed(0)
-    models = train(loop.seeded_batches(data, device), device)
-    return {name: _fingerprint(model) for name, model in zip(returned_names(code), models, strict=True)}
-
-
-def _fingerprint(model: torch.nn.Module) -> str:
-    weights = torch.cat([weight.detach().flatten().cpu().double() for weight in model.parameters()])
-    # Through a buffer that torch fills, since NumPy may not be installed.
-    raw = bytearray(weights.numel() * weights.element_size())
-    torch.frombuffer(raw, dtype=weights.dtype).copy_(weights)
-    return hashlib.sha256(raw).hexdigest()[:12]

@@ -32,6 +32,7 @@ class Conditions:
     widens: bool = False  # float32 in the place of 16-bit types
     without_dropout: bool = False
     shares_batch_norm: bool = False
+    skips_batch_norm: bool = False
     lone: frozenset[Stack] = frozenset()  # where BatchNorm cannot wait for the other ranks
 
 
@@ -57,13 +58,8 @@ def taped(folder: str, conditions: Conditions, ranks: list[Tape] | None, plan: P
             tape = Tape(folder, observed)
             if ranks:
                 run_alone(tape, cleanup)
-            steps = _install(
-                tape,
-                Replay(ranks, plan.deals, plan.per_example) if ranks else None,
-                conditions,
-                plan,
-                cleanup,
-            )
+            replay = Replay(ranks, plan.deals, plan.per_example) if ranks else None
+            steps = install(tape, replay, conditions, plan, cleanup)
             yield
     finally:
         if steps:
@@ -71,16 +67,16 @@ def taped(folder: str, conditions: Conditions, ranks: list[Tape] | None, plan: P
             tape.save()
 
 
-def _install(
+def install(
     tape: Tape, replay: Replay | None, conditions: Conditions, plan: Plan, cleanup: ExitStack
 ) -> Steps:
     draws, steps = Draws(tape, replay, plan.grows), Steps(tape, replay, plan.rounds_anew)
     for part in (draws, steps, Loaders(tape, replay, plan.merges)):
         part.install(cleanup)
 
-    if (
-        replay and "sync batch norm" in replay.first.met
-    ):  # a program may convert its layers only for several ranks
+    cleanup.callback(setattr, tape, "is_paused", True)  # for the hooks in NumPy, which stay
+    # A program may convert its layers to SyncBatchNorm only when it has several ranks.
+    if replay and "sync batch norm" in replay.first.met:
         conditions = replace(conditions, shares_batch_norm=True)
     mode = _EachFunction(tape, draws, steps, conditions.without_dropout)
     for context in (
@@ -123,7 +119,10 @@ def _disabled(tape: Tape, construct: Callable[..., None], /, *args: Any, **kwarg
 def _batch_norm(
     tape: Tape, conditions: Conditions, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any
 ) -> Tensor:
-    if signature(original).bind(*args, **kwargs).arguments.get("training"):
+    given = signature(original).bind(*args, **kwargs).arguments
+    if conditions.skips_batch_norm:
+        return given["input"].clone()  # type: ignore[no-any-return]
+    if given.get("training"):
         tape.met.add("batch norm")
         if conditions.shares_batch_norm and not is_among(users_stack(), conditions.lone):
             with tape.paused():

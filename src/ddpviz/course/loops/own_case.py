@@ -13,13 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from ddpviz.comparison.apply import seed
 from ddpviz.comparison.blame import CannotCompare
 from ddpviz.comparison.nested_tensors import flat, map_tensors
-from ddpviz.comparison.training_loop import Data, Edits, Gather, Impossible, TrainingLoop, on_cpu
+from ddpviz.comparison.training_loop import Data, Edits, Gather, Impossible, TrainingLoop
 from ddpviz.comparison.without_ddp import Alone, Unwrapped
 from ddpviz.course.loops.applicability import Applicability, find_applicability
 from ddpviz.course.loops.common_edits import common_edits
 from ddpviz.course.loops.dry_run import DryRun, Loss, Numbered, joined, split, terms
 from ddpviz.course.loops.source_edits import Edit, chain, define, rewrite, substitute
-from ddpviz.course.loops.whole_batch import join_batches
 from ddpviz.internals.buffer_broadcast import broadcast_flag
 from ddpviz.internals.patching import patched
 from ddpviz.trace import BufferSync
@@ -117,12 +116,6 @@ class Case(TrainingLoop):
         seed(_BATCH_SEED + dist.get_rank())
         batches = list(self.batches(data))
         return Case(self._same_model(), lambda rank, step: batches[step], self.loss, self.optimizer)
-
-    def whole_batch(self, data: Data, device: torch.device, gather: Gather) -> Any:
-        batch = next(self.seeded_batches(data, device))
-        by_rank = map_tensors(lambda tensor: tensor.to(device), gather(on_cpu(batch)))
-        seed(0)
-        return join_batches(Unwrapped(self._make_model().to(device)), self._checked_loss, batch, by_rank)
 
     def _same_model(self) -> Callable[[], nn.Module]:
         """`model` itself if it builds an equal, new net each time: a copy would not rebind a net's closures."""

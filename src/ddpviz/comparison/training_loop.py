@@ -1,6 +1,8 @@
 """What a comparison needs of a case, and the way from a loop's text to a running rank."""
 
+import hashlib
 import linecache
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from ddpviz.api.run import run_unchecked
 from ddpviz.comparison import layers
 from ddpviz.comparison.apply import seed
 from ddpviz.comparison.nested_tensors import map_tensors
+from ddpviz.launch.rank import devices
 
 Gather = Callable[[Any], list[Any]]  # this rank's value -> every rank's
 
@@ -104,3 +107,23 @@ class TrainingLoop(ABC):
             options["world_size"] = self.world_size
         self.check(data)
         return run_unchecked(_train, self, code, data, **options)
+
+
+def returned_names(code: str) -> list[str]:
+    return re.findall(r"^    return \[(.*)\]$", code, re.M)[-1].split(", ")  # type: ignore[no-any-return]
+
+
+def _train(rank: int, loop: TrainingLoop, code: str, data: Data) -> dict[str, str]:
+    device = devices.device()
+    train = loop.load(code)
+    seed(0)
+    models = train(loop.seeded_batches(data, device), device)
+    return {name: _fingerprint(model) for name, model in zip(returned_names(code), models, strict=True)}
+
+
+def _fingerprint(model: torch.nn.Module) -> str:
+    weights = torch.cat([weight.detach().flatten().cpu().double() for weight in model.parameters()])
+    # Through a buffer that torch fills, since NumPy may not be installed.
+    raw = bytearray(weights.numel() * weights.element_size())
+    torch.frombuffer(raw, dtype=weights.dtype).copy_(weights)
+    return hashlib.sha256(raw).hexdigest()[:12]

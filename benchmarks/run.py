@@ -25,6 +25,7 @@ ROWS = {
         comparing.compare_script,
         comparing.compare_large,
         comparing.compare_healthy,
+        comparing.one_device,
         comparing.own_files,
         lessons.lesson,
         recording.watch,

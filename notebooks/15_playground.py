@@ -9,7 +9,7 @@
 # %% [markdown]
 # # 15. Puzzles
 #
-# Here are twelve short puzzles, from easy to hard. Some ask you to predict. In the others, you edit a few
+# Here are thirteen short puzzles, from easy to hard. Some ask you to predict. In the others, you edit a few
 # lines of PyTorch until they meet a goal. The checker runs your code on two real ranks, and draws what it
 # did. Any code that meets the goal is accepted.
 #
@@ -525,6 +525,45 @@ ddpviz.check("puzzle-one-device", like_one_device)
 #
 # SyncBatchNorm takes its mean and variance over all ranks. It does not save its buffers for backward, so the
 # broadcast can stay on. PyTorch runs this layer only on GPUs. On a CPU, ddpviz supplies the missing kernels.
+#
+# </details>
+#
+# ## Puzzle 13: twice as long
+#
+# This step gets the gradient of one device ([lesson 18](18_same_as_one_gpu.py)). **Add two lines, so that on two
+# ranks the gradient is exactly twice as long.** Keep the loss as it is. On one device nothing may change.
+
+
+# %% tags=["exercise"]
+def twice_as_long(net, x, y):
+    model = DDP(net)
+    loss = (model(x) - y).square().mean()
+    loss.backward()
+
+
+ddpviz.check("puzzle-twice-as-long", twice_as_long)
+
+# %% [markdown]
+# <details>
+# <summary>Hint</summary>
+#
+# What would you write if you did not know that DDP has already combined the gradients?
+#
+# </details>
+#
+# <details>
+# <summary>Solution</summary>
+#
+# ```python
+# def twice_as_long(net, x, y):
+#     model = DDP(net)
+#     loss = (model(x) - y).square().mean()
+#     loss.backward()
+#     for parameter in model.parameters():
+#         dist.all_reduce(parameter.grad)
+# ```
+#
+# Both ranks already hold the mean, and `all_reduce` adds the two copies. The ranks agree, and the loss is right.
 #
 # </details>
 #

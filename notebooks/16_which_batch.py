@@ -236,4 +236,7 @@ ddpviz.check("share-the-statistics", share_statistics)
 # - Concatenating the inputs mixes the forwards, and GroupNorm uses no batch at all. Both change the model.
 # - The broadcast copies rank 0's running statistics. Turning it off leaves rank 0's as they were.
 #
-# Next: [17. When a framework makes the wrapper](17_frameworks.py).
+# Next in the course is [17. When a framework makes the wrapper](17_frameworks.py), which you may also leave
+# for later. BatchNorm is only one way in which two ranks differ from one device. A summed loss, unequal
+# numbers of tokens and a gather each change the averaged gradient too, with no error. That is the subject of
+# [18. The same as one GPU?](18_same_as_one_gpu.py)

@@ -318,4 +318,5 @@ ddpviz.check("fix-the-loop", with_fixed_loss, original=main)
 # - If all the buffers are constants that the ranks share, turning the broadcast off costs nothing.
 # - Only calls of the wrapper broadcast. Passes inside one call are safe.
 #
-# To take this to your own code, see [14. Your own script](14_your_own_script.py).
+# To take this to your own code, see [14. Your own script](14_your_own_script.py). Next in the
+# course: [18. The same as one GPU?](18_same_as_one_gpu.py)

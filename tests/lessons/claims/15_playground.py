@@ -173,3 +173,6 @@ def gathering(net, x, y):
 
 assert_accepted("puzzle-one-device", gathering)
 assert_refused("puzzle-one-device", like_one_device, saying="away from one device's")
+
+scaled = edited(twice_as_long, ("loss.backward()", "(loss * dist.get_world_size()).backward()"))
+assert_refused("puzzle-twice-as-long", scaled, saying="Leave it as it is")

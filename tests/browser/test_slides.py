@@ -167,7 +167,7 @@ def test_the_plans_add_up_and_agree_with_the_lessons():
         hours, minutes = row[0].split(":")
         return 60 * int(hours) + int(minutes)
 
-    assert [clock(row) for row in PLAN if row[2] == "End"] == [90, 240]
+    assert [clock(row) for row in PLAN if row[2] == "End"] == [90, 265]
     assert all(clock(row) + int(row[1] or 0) == clock(after) for row, after in pairwise(PLAN))
     for _, minutes, part, yours, theirs, _ in PARTS:
         assert not yours or int(yours) + int(theirs or 0) == int(minutes), part

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from lessons import Lesson
+from one_gpu import same_as_one_gpu
 from own_code import next_errors, own_code
 from parts import (
     Slide,
@@ -48,6 +49,7 @@ def parts() -> dict[str, Iterator[Slide]]:
         "Lesson 12": look_alikes(),
         "The next errors": next_errors(),
         "Your own code": own_code(),
+        "Lesson 18": same_as_one_gpu(),
         "Last word": last_word(),
     }
 

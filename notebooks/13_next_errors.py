@@ -298,8 +298,8 @@ print(joined.outcome, *joined.results, sep="\n")
 # answers the others' all-reduces with zeros. At the end, the last rank to finish sends its weights to all.
 #
 # - The zeros count in the average, so rank 1's third gradient is halved.
-# - Only the weights are sent. An optimizer with momentum or other state now differs between the ranks, and
-#   if you train on, they diverge. A scheduler that steps with each batch does the same.
+# - Only the model is sent. An optimizer with momentum or other state now differs between the ranks, and
+#   if you train on, they diverge.
 # - It answers only DDP's collectives. Move your own, such as an `all_reduce` of the loss, out of the block.
 #
 # So where you can, give every rank the same number of batches, as `DistributedSampler` does.

@@ -97,7 +97,8 @@ def test_a_question_is_shown_with_the_code_that_it_names(deck):
         shown = "".join(slide.locator(".body > :not([data-answer])").all_text_contents())
         for code in slide.locator(":is(.prompt, .wording) code").all_text_contents():
             own_names = defined.intersection(re.findall(r"(?<![.\w])\w+", code))
-            needed = [code] if code in lines else own_names
+            # With no listing beside it, a line is a question in itself.
+            needed = [code] if code in lines and slide.locator(".code").count() else own_names
             assert all(each in shown for each in needed), (slide.get_attribute("id"), code)
 
 

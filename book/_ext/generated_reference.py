@@ -36,7 +36,9 @@ def section_of(target):
     if target.is_class and issubclass(getattr(ddpviz, target.name), Exception):
         return "exceptions"
     floor = target.path.split(".")[1]
-    return floor if floor in ("fixes", "course") else "tool"
+    if floor == "comparison" or target.name == "Case":
+        return "fixes"
+    return "course" if floor == "course" else "tool"
 
 
 def heading(target):

@@ -111,6 +111,9 @@ def test_page(name, site, tab, axe):
     faults["answer on show"] = tab.locator(".cell_input", has_text="ddpviz.question(").all_inner_texts()
     faults["raw markup"] = tab.locator(f"{CONTENT} p", has_text=RAW_MARKUP).all_inner_texts()
     faults["reply to a starter"] = tab.locator(".cell_output", has_text="Not yet.").all_text_contents()
+    if name.startswith("notebooks/"):  # every question holds something back
+        asked = (ROOT / f"{name}.py").read_text("utf-8").count("ddpviz.question(")
+        assert tab.locator(".predict-first").count() == asked
     tab.locator(".predict-first button").evaluate_all("all => all.forEach(each => each.click())")
     faults["still held back"] = tab.locator(".held-back").all_text_contents()
     tab.locator(f"{CONTENT} details").evaluate_all(UNFOLD)

@@ -67,13 +67,6 @@ def test_a_result_waits_for_the_prediction(page, visit):
     assert error.is_visible()
 
 
-def test_every_question_holds_something_back(page, site):
-    for lesson in sorted(NOTEBOOKS.glob("*.py")):
-        if asked := lesson.read_text("utf-8").count("ddpviz.question("):
-            page.goto((site / f"notebooks/{lesson.stem}.html").as_uri())
-            assert page.locator(".predict-first").count() == asked, lesson.name
-
-
 def test_lesson_1_gives_the_flag_of_each_release(visit):
     text = visit("notebooks/01_two_forwards.html").locator("article").first.text_content()
     assert all(words in text for words in ("broadcast_buffers=False", "forward_sync_buffers=False", "2.12"))

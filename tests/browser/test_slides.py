@@ -91,7 +91,7 @@ def test_a_question_is_revealed_before_the_slide_turns(deck):
 
 def test_a_question_is_shown_with_the_code_that_it_names(deck):
     lessons = "".join(path.read_text("utf-8") for path in ROOT.glob("notebooks/*.py"))
-    defined = set(re.findall(r"^(?:def|class) (\w+)", lessons, re.M))
+    defined = set(re.findall(r"^(?:def|class) (\w+)", lessons, re.M)) - {"broadcast_buffers"}  # DDP's too
     lines = set(re.findall(r"^ +(.*?)(?:  #.*)?$", lessons, re.M))
     for slide in deck.locator(".slide.asking").all():
         shown = "".join(slide.locator(".body > :not([data-answer])").all_text_contents())

@@ -47,7 +47,7 @@ def same_as_one_gpu() -> Iterator[Slide]:
         "so this code puts the rank's own back in its slot.",
     )
     yield Slide(
-        "No error, and the ranks agree. Is it one GPU's gradient?",
+        "All four run. One gives one GPU's gradient",
         table(
             ["The loss", "Against one device", "Length"],
             [

@@ -74,10 +74,7 @@ def what_ddp_does() -> Iterator[Slide]:
     yield ask(
         "A tiny DDP, called twice",
         lesson.question(before="direct"),
-        code(
-            "# TinyDDP calls this before each forward\n" + lesson.method("TinyDDP", "broadcast_buffers"),
-            mark="dist.broadcast",
-        ),
+        code(lesson.method("TinyDDP", "broadcast_buffers"), mark="dist.broadcast"),
         notes="This is the third kind, written by hand. `TinyDDP.forward` calls it first.",
     )
     yield Slide(

@@ -68,9 +68,8 @@ class Lesson:
     def method(self, owner: str, name: str) -> str:
         source = self.source(owner)
         found = [each for each in ast.parse(source).body[0].body if getattr(each, "name", None) == name]
-        return textwrap.dedent(
-            ast.get_source_segment(source, self._one(found, f"`{owner}.{name}`"), padded=True)
-        )
+        method = ast.get_source_segment(source, self._one(found, f"`{owner}.{name}`"), padded=True)
+        return textwrap.dedent(method).replace("\n", f"  # of {owner}\n", 1)
 
     def question(self, before: str) -> View:
         """The last question before the cell that assigns this name. Its wording is free to change."""

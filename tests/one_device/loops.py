@@ -1,6 +1,8 @@
 """One training loop with a place for each fault, and what the tests put in those places."""
 
+import queue
 import random
+import threading
 from contextlib import nullcontext
 
 import numpy as np
@@ -295,6 +297,12 @@ def by_rank():
 class WholeBatches(IterableDataset):
     def __iter__(self):
         yield from (tuple(each) for each in torch.randn(3, 2, 4, 6, generator=seeded(dist.get_rank())))
+
+
+def in_a_thread():
+    waiting = queue.Queue(2)
+    threading.Thread(target=lambda: [waiting.put(batch) for batch in rows()], daemon=True).start()
+    return iter(waiting.get, None)
 
 
 def short_epochs():

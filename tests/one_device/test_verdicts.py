@@ -63,6 +63,7 @@ HEALTHY = {
     "indices from Python": {"batches": drawn(lambda: random.sample(range(100), 4))},
     "a split by rank": {"batches": loops.split},
     "a dataset of whole batches": {"batches": lambda: DataLoader(loops.WholeBatches(), batch_size=None)},
+    "a loader in a thread": {**DROPOUT, "batches": loops.in_a_thread},
     "short epochs": {"batches": loops.short_epochs},
     "a gather that is made up for": {"loss": loops.gathered_and_scaled},
     "a division that a hook makes up for": {

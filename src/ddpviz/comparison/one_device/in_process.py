@@ -74,7 +74,7 @@ def install(
     for part in (draws, steps, Loaders(tape, replay, plan.merges)):
         part.install(cleanup)
 
-    cleanup.callback(setattr, tape, "is_paused", True)  # for the hooks in NumPy, which stay
+    cleanup.callback(setattr, tape, "is_over", True)  # for the hooks in NumPy, which stay
     # A program may convert its layers to SyncBatchNorm only when it has several ranks.
     if replay and "sync batch norm" in replay.first.met:
         conditions = replace(conditions, shares_batch_norm=True)

@@ -4,6 +4,7 @@ They are joined before `collate_fn`, so padding, lists of crops and file names n
 """
 
 import pickle
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from ddpviz.comparison.one_device.tape import Replay, Tape, packed, users_stack
 from ddpviz.internals.loading import collating_later
 from ddpviz.internals.patching import patched, replaced
 
+_MOST_BYTES_FOR_A_STEP = 10**9
 LOADS_ALONE = "a loader that only rank 0 uses"
 
 
@@ -35,6 +37,7 @@ def _pack(examples: Any) -> _Examples:
 class Loaders:
     def __init__(self, tape: Tape, replay: Replay | None, merges: bool) -> None:
         self._tape, self._replay, self._merges = tape, replay, merges
+        self._sizes: Counter[Hashable] = Counter()
         self._lengths = {each.name: each.read() for each in replay.first.of_kind("length")} if replay else {}
 
     def install(self, cleanup: ExitStack) -> None:
@@ -78,11 +81,16 @@ class Loaders:
             raise
         if own.packed is None:
             return loader.collate_fn(own.unpicklable)
-        if is_taped:
+        if is_taped and self._has_room_for(name, len(own.packed)):
             self._tape.add("batch", name, own.packed)
         with self._tape.paused():
             examples = pickle.loads(own.packed)
         return loader.collate_fn(examples)
+
+    def _has_room_for(self, name: Hashable, size: int) -> bool:
+        """A pass that trains nothing, such as a validation, may go through a whole dataset."""
+        self._sizes[name, len(self._tape.steps)] += size
+        return self._sizes[name, len(self._tape.steps)] <= _MOST_BYTES_FOR_A_STEP
 
     def _own(self, fetch: Callable[[], _Examples]) -> _Examples:
         with self._tape.paused():  # what a sampler or an augmentation draws is in the examples

@@ -3,7 +3,9 @@
 import io
 import os
 import pickle
+import shutil
 import sys
+import threading
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
@@ -23,6 +25,7 @@ from ddpviz.record.user_code import owner_of
 from ddpviz.trace.events import Where
 
 Stack = tuple[tuple[str, int], ...]  # files and lines of the user's code, innermost first
+_writing = threading.Lock()
 
 
 class Entry(NamedTuple):
@@ -57,35 +60,40 @@ class Tape:
     own_gradients: dict[Key, Sketches] = field(default_factory=dict)  # before any averaging
     met: set[str] = field(default_factory=set)  # such as "dropout" and "batch norm"
     is_training: bool = False  # False until it makes a wrapper or an optimizer
-    is_paused: bool = False
+    is_over: bool = False
+    _paused: list[int] = field(default_factory=list)  # threads, as one may load batches while another trains
 
     @property
     def is_live(self) -> bool:
-        return not self.is_paused and get_worker_info() is None
+        return not (self.is_over or threading.get_ident() in self._paused) and get_worker_info() is None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Round what is not the program's training: ddpviz's own work, and a loader's."""
-        before, self.is_paused = self.is_paused, True
+        self._paused.append(threading.get_ident())
         try:
             yield
         finally:
-            self.is_paused = before
+            self._paused.remove(threading.get_ident())
 
     def add(self, kind: str, name: Hashable = None, value: object = None) -> None:
         entry = Entry(kind, name, users_stack(), len(self.steps))
         if value is not None:
             with self.paused(), unwatched():
                 data = packed(value)
-            with self._open("values", "ab") as file:
+            with _writing, self._open("values", "ab") as file:
                 entry = entry._replace(file=str(file.name), offset=file.tell())
-                if entry.offset + len(data) > MAX_BYTES:
-                    limit = f"{MAX_BYTES // 10**9} GB"
-                    raise TooLarge(
-                        f"One rank's weights, examples and draws take more than {limit}, the limit."
-                    )
+                self._check_room(entry.offset, len(data))
                 file.write(data)
         self.entries.append(entry)
+
+    def _check_room(self, used: int, wanted: int) -> None:
+        if used + wanted > MAX_BYTES:
+            raise TooLarge(
+                f"One rank's weights, examples and draws pass the limit of {MAX_BYTES // 10**9} GB."
+            )
+        if shutil.disk_usage(self.folder).free < 8 * wanted + 10**8:  # the other ranks write now too
+            raise TooLarge(f"There is too little room in {self.folder}. TMPDIR moves it.")
 
     def of_kind(self, kind: str, rounds: range | None = None) -> list[Entry]:
         return [each for each in self.entries if each.kind == kind and (not rounds or each.round in rounds)]

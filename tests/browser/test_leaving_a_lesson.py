@@ -88,11 +88,15 @@ def test_only_an_abandoned_kernel_stops_and_its_widgets_keep_their_last_result(p
     cancel.click()
     expect(live.locator(".absent")).to_contain_text("Cancelled.", timeout=20_000)  # before a rank's timeout
 
-    # A widget's message beside a running cell makes Jupyter take the kernel for idle.
-    cells = [WAIT + "import ipywidgets\nipywidgets.Checkbox(description='Tick')", "wait()"]
-    running = open_tab(page, lab.write("running.ipynb", *cells))
+    running = open_tab(page, lab.write("running.ipynb", WAIT + "print('waiting', flush=True)\nwait()"))
     page.evaluate("() => { jupyterapp.commands.execute('notebook:run-all-cells'); }")
-    running.output_of("Checkbox").get_by_label("Tick").check()
+    expect(page.get_by_text("waiting", exact=True)).to_be_visible()
+    page.evaluate(  # After a subshell's work, Jupyter takes the kernel for idle.
+        """async () => {
+            const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
+            if (kernel.supportsSubshells) await kernel.requestCreateSubshell({}).done;
+        }"""
+    )
     close_tab(running)
     open_tab(page, "lesson.ipynb")
     live.get_by_role("button", name="Try again").click()

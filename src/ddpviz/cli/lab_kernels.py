@@ -11,8 +11,8 @@ class LabKernelManager(AsyncMappingKernelManager):
     """Spares two kinds of kernel that Jupyter would take for abandoned.
 
     Jupyter counts from a kernel's last message, so it would stop that of a tab which is only reconnecting,
-    after a reload or the computer's sleep. It also takes a running cell for finished once a widget's message
-    has been answered beside it.
+    after a reload or the computer's sleep. It also takes a running cell for finished once a subshell has
+    answered some request beside it.
     """
 
     def __init__(self, **settings: Any) -> None:

@@ -50,20 +50,23 @@ def first_step_on_one_device(loop: LoopTrial, gather: Gather, folder: str) -> Up
             tape = started
         return tape if all(gather(bool(tape and tape.steps))) else None
 
-    if loop.loop.is_known:  # the five have their examples first, and draw nothing
-        return joined([0] * len(by_rank[0])).run().updates
+    def dims_of_the_examples(ranks: list[Tape]) -> list[int | None] | None:
+        if loop.loop.is_known:
+            return [0] * len(by_rank[0])
+        likely = None
+        for dims in islice(_layouts(ranks[0], by_rank[0]), _MOST_LAYOUTS):
+            if (one := taped(dims, _PROBE, ranks)) and (lineup := Lineup(ranks, one)).keys:
+                step = lineup.step
+                if step.has_grown and step.outputs and not step.outputs.differs:
+                    return dims
+                # A layer of its own may mix the examples. After a draw, that cannot be told from a wrong join.
+                if step.has_grown and step.examples and not step.examples.differs and not one.of_kind("draw"):
+                    likely = likely or dims
+        return likely
+
     if not all(ranks := gather(taped(None, _PROBE, []))):
         return None
-    chosen = None
-    for dims in islice(_layouts(ranks[0], by_rank[0]), _MOST_LAYOUTS):
-        if (one := taped(dims, _PROBE, ranks)) and (lineup := Lineup(ranks, one)).keys:
-            step = lineup.step
-            if step.has_grown and step.outputs and not step.outputs.differs:
-                chosen = dims
-                break
-            # A layer of its own may mix the examples. After a draw, that cannot be told from a wrong join.
-            if step.has_grown and step.examples and not step.examples.differs and not one.of_kind("draw"):
-                chosen = chosen or dims
+    chosen = dims_of_the_examples(ranks)
     one = None if chosen is None else taped(chosen, Conditions(), ranks)
     return one.observed.updates if one else None
 

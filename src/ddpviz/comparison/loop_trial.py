@@ -50,7 +50,7 @@ class LoopTrial:
     weighs_ranks: bool = False
     shares_buffers: bool = False  # without DDP: each step begins with rank 0's buffers
     first_step_only: bool = False
-    batch: Any = None  # in the place of the loop's own
+    batch: Any = None  # the only one, in the place of the loop's own
 
     updates: Updates = field(default_factory=dict, init=False)
     nets: list[nn.Module] = field(default_factory=list, init=False)
@@ -126,9 +126,9 @@ class LoopTrial:
     def _batches(self) -> Iterator[Any]:
         for net in self.nets:
             self._cleanup.enter_context(net.register_forward_pre_hook(self._before_forward, with_kwargs=True))
-        for batch in islice(
-            self.loop.seeded_batches(self.data, self.device), 1 if self.first_step_only else None
-        ):
+        own = self.loop.seeded_batches(self.data, self.device)
+        batches = own if self.batch is None else [map_tensors(torch.clone, self.batch)]
+        for batch in islice(batches, 1 if self.first_step_only else None):
             self.steps_begun += 1
             is_last = self.steps_begun == self.data.steps
             if is_last and self.wrapper is DistributedDataParallel:
@@ -136,7 +136,7 @@ class LoopTrial:
             if self.shares_buffers:
                 take_rank_0s(buffer for net in self.nets for buffer in net.buffers())
             self._began = self._now()
-            yield batch if self.batch is None else map_tensors(torch.clone, self.batch)
+            yield batch
             if self.steps_begun > 1 and not is_last:
                 self.seconds.append(self._now() - self._began)
 

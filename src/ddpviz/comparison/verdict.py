@@ -195,9 +195,9 @@ def _allowed(quantity: str, right: Update, key: Key, noise: Noise) -> Tensor:
     if quantity == "moves" and right.weights:
         allowed += right.epsilon * right.weights.norms
     whole = theirs.rows.norm()
-    # Where the repeat shows that it is mostly rounding, another forward would change all of it.
-    is_rounding = 100 * measured * whole > theirs.norms
-    return allowed + whole * (NOISE_MULTIPLE * measured + is_rounding * floor(right.epsilon) / 10)
+    # Where the repeat shows that its terms all but cancel, a forward that rounds otherwise changes all of it.
+    is_rounding = measured * whole > NOISE_MULTIPLE * floor(right.epsilon) * theirs.norms
+    return allowed + whole * (NOISE_MULTIPLE * measured + is_rounding * floor(right.epsilon))
 
 
 def _layer_norms(sketches: Sketches) -> Tensor:

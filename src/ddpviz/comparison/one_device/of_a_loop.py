@@ -67,7 +67,9 @@ def first_step_on_one_device(loop: LoopTrial, gather: Gather, folder: str) -> Up
     if not all(ranks := gather(taped(None, _PROBE, []))):
         return None
     chosen = dims_of_the_examples(ranks)
-    one = None if chosen is None else taped(chosen, Conditions(), ranks)
+    # The probe's weights after a step are not those of a net that has its BatchNorm.
+    draws = [replace(rank, entries=rank.of_kind("draw")) for rank in ranks]
+    one = None if chosen is None else taped(chosen, Conditions(), draws)
     return one.observed.updates if one else None
 
 

@@ -21,7 +21,8 @@ export function drawCollectives({ ranks, columns }, clock) {
   const fault = drawn[columns.findIndex(isFault)];
   let current;
   const centre = () => {
-    scroller.scrollLeft = current.offsetLeft + (current.offsetWidth - names[0].offsetWidth - scroller.clientWidth) / 2;
+    const { offsetLeft, offsetWidth } = current ?? drawn[0]; // the overview has no current round
+    scroller.scrollLeft = offsetLeft + (offsetWidth - names[0].offsetWidth - scroller.clientWidth) / 2;
   };
   clock.each((now) => {
     current = drawn[now] ?? fault;

@@ -34,12 +34,13 @@ def firefox(site, tmp_path_factory):
 
     chosen = os.environ.get("DDPVIZ_FIREFOX")
     found = next(filter(None, map(shutil.which, [chosen] if chosen else ["firefox-esr", "firefox"])), None)
+    folder = tmp_path_factory.mktemp("firefox")
     browser = Marionette(
         bin=found or unavailable("no Firefox: put it on PATH, or set DDPVIZ_FIREFOX to it"),
         headless=True,
         port=0,
-        workspace=str(tmp_path_factory.mktemp("firefox")),
-        gecko_log=os.devnull,
+        workspace=str(folder),
+        gecko_log=str(folder / "gecko.log"),  # it removes the file that it is given, even os.devnull
         prefs={"network.dns.disabled": True, "ui.prefersReducedMotion": 1},
     )
     try:

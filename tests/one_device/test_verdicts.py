@@ -2,6 +2,7 @@
 
 import linecache
 import random
+import time
 from functools import partial
 
 import numpy as np
@@ -286,3 +287,31 @@ def test_what_cannot_be_lined_up_gets_no_verdict(name):
     answer = check(**parts).as_json()
     assert (answer["verdict"], answer["distance"]) == ("not-checked", None)
     assert reason in answer["reason"]
+
+
+class SlowOnOneDevice(nn.Module):
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def forward(self, x):
+        time.sleep(self.seconds if dist.get_world_size() == 1 else 0)
+        return x
+
+
+def with_slow_layers(count, seconds):
+    def net():
+        return mlp(nn.Sequential(*(SlowOnOneDevice(seconds) for _ in range(count))))
+
+    return ddpviz.one_device(partial(train, net=net), device="cpu", timeout=3, max_steps=1)
+
+
+def test_a_forward_that_outlasts_the_timeout_is_no_hang():
+    result = with_slow_layers(25, 0.2)
+    assert result.verdict == "same", str(result)
+
+
+def test_a_layer_that_is_stuck_is_shown_at_the_users_line():
+    result = with_slow_layers(1, 600)
+    assert result.verdict == "not-checked" and "time.sleep(self.seconds" in str(result)
+    assert "in_process.py" not in str(result) and "steps.py" not in str(result)

@@ -27,6 +27,7 @@ from ddpviz.comparison.wrappers import make_gpu_repeatable
 from ddpviz.internals.modes import uncompiled
 from ddpviz.internals.patching import patched
 from ddpviz.internals.tensors import is_readable, tensors_in, unwatched
+from ddpviz.launch.rank.observer import Observer
 from ddpviz.record.step_limit import StepLimit, parameters_of
 
 MORE_BACKWARDS = "one device accumulates the batches of all ranks"
@@ -105,6 +106,7 @@ class Steps:
         return self._layers[module]
 
     def _before_call(self, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        Observer.note_progress()
         if layer := self._layer(module):
             self._tape.add("in", layer, self._glimpses(inputs))
 
@@ -162,6 +164,7 @@ class Steps:
 
     def _on_gradient(self, parameter: Tensor, gradient: Tensor | None) -> None:
         """It has not been added to `.grad` yet, so no other rank has had a part in it."""
+        Observer.note_progress()
         if self._is_in_backward and gradient is not None:
             with self._unseen():
                 row, before = Sketches.of({"": gradient}, GRADIENT_WIDTH).rows[0], self._own[parameter]

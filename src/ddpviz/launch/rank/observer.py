@@ -29,6 +29,13 @@ from ddpviz.record.step_limit import StepLimit, step_limit
 
 
 class Observer:
+    _notes_of_progress = 0
+
+    @classmethod
+    def note_progress(cls) -> None:
+        """For a hook in a run that is not recorded, so that a slow forward is not taken for a hang."""
+        cls._notes_of_progress += 1
+
     def __init__(self, job: Job, connection: Connection) -> None:
         self.job, self.connection = job, connection
         installed = installed_buffer_sync()
@@ -117,7 +124,7 @@ class Observer:
         """Signs of life that need no recorder."""
         if self._is_returning and isinstance(self.job.work, bytes):
             return time.monotonic()  # pickling a large result takes time that is not the user's
-        return self._steps_taken, collectives_started(), len(sys.modules)
+        return self._steps_taken, self._notes_of_progress, collectives_started(), len(sys.modules)
 
     def _count_step(self, optimizer: object, *_: object) -> None:
         self._steps_taken += 1

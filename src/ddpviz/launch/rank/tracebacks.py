@@ -9,7 +9,8 @@ from types import FrameType
 from ddpviz.launch.protocol import Ending, Stack
 
 _PACKAGE = Path(__file__).parents[2]
-_MACHINERY = tuple(f"{_PACKAGE / name}{os.sep}" for name in ("launch", "record", "emulate", "internals"))
+_FOLDERS = ("launch", "record", "emulate", "internals", "comparison/one_device")
+_MACHINERY = tuple(f"{_PACKAGE / name}{os.sep}" for name in _FOLDERS)
 _ENTRY = str(Path(__file__).with_name("main.py"))
 _WAITS = tuple(os.path.join("torch", *part) for part in (["distributed"], ["nn", "parallel"], ["autograd"]))
 

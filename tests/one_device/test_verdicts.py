@@ -295,7 +295,8 @@ class SlowOnOneDevice(nn.Module):
         self.seconds = seconds
 
     def forward(self, x):
-        time.sleep(self.seconds if dist.get_world_size() == 1 else 0)
+        if dist.get_world_size() == 1:  # inside one of torch's functions, as a slow kernel is
+            torch.zeros(1).apply_(lambda value: time.sleep(self.seconds) or value)
         return x
 
 

@@ -13,6 +13,7 @@ from ddpviz.comparison.sketches import Shape, distance, relative
 
 _KEPT_WHOLE = 4096  # values
 _CORNER = (1024, 32, 4)  # of a larger tensor. Any further dimension is cut to 2
+_AT_A_TIME = 1 << 18  # values, so that a large activation is never copied whole
 
 
 def example_dim(whole: Shape, parts: Sequence[Shape]) -> int | None:
@@ -44,6 +45,12 @@ def _has_rows(value: object) -> bool:
     return isinstance(value, Tensor) and value.dim() > 0
 
 
+def _finite_copy(values: Tensor) -> Tensor:
+    """A mask's infinities must compare as equal."""
+    values = values.abs() if values.is_complex() else values
+    return values.to(torch.promote_types(values.dtype, torch.float32)).nan_to_num().clamp_(-1e9, 1e9)
+
+
 class Glimpse(NamedTuple):
     """Enough of a tensor to tell whether another run had the same."""
 
@@ -54,13 +61,12 @@ class Glimpse(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Glimpse":
-        values = tensor.detach().abs() if tensor.is_complex() else tensor.detach()
-        # A mask's infinities must compare as equal.
-        values = values.to(torch.promote_types(values.dtype, torch.float32)).nan_to_num().clamp_(-1e9, 1e9)
+        values = tensor.detach()
         sizes = values.shape if values.numel() <= _KEPT_WHOLE else (*_CORNER, *[2] * values.dim())
-        corner = values[tuple(slice(size) for size in sizes[: values.dim()])].to("cpu", copy=True)
-        sums = torch.stack([values.abs_().sum(), values.square_().sum()])
-        return cls(tuple(tensor.shape), corner, sums.to("cpu", torch.float64), tensor.requires_grad)
+        corner = _finite_copy(values[tuple(slice(size) for size in sizes[: values.dim()])]).cpu()
+        parts = map(_finite_copy, values.chunk(1 + values.numel() // _AT_A_TIME))
+        sums = torch.stack([torch.stack([part.abs_().sum(), part.square_().sum()]) for part in parts])
+        return cls(tuple(tensor.shape), corner, sums.to("cpu", torch.float64).sum(0), tensor.requires_grad)
 
     def distance_from(self, parts: Sequence["Glimpse"]) -> float | None:
         """From the ranks' tensors joined, or from each if it has no examples. None if it cannot be told."""

@@ -165,6 +165,18 @@ def test_a_result_that_needs_a_process_group_is_that_ranks_error():
         ddpviz.run(lambda rank: DistributedDataParallel(nn.Linear(1, 1)), device="cpu")
 
 
+def test_the_apply_of_a_function_is_sent_by_name():
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x
+
+    def step(rank, twice):
+        return float(twice(torch.ones(()))), twice.__func__ is torch.autograd.Function.apply.__func__
+
+    assert ddpviz.run(step, Twice.apply, world_size=1, device="cpu").results == [(2, True)]
+
+
 def test_what_is_sent_has_a_size_limit(monkeypatch):
     monkeypatch.setattr(pickling, "MAX_BYTES", 10**6)
     with pytest.raises(TypeError, match=r"Argument 1 .* larger than 0.001 GB"):

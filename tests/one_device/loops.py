@@ -194,13 +194,13 @@ def checkpointed(model, x, y):
 
 class Standardise(nn.Module):
     def forward(self, x):
-        return (x - x.mean(0)) / x.std(0)
+        return (x - x.mean(0)) / (x.var(0) + 1e-5).sqrt()
 
 
 class StandardiseOverRanks(nn.Module):
     def forward(self, x):
         everyone = gathered(x)
-        return (x - everyone.mean(0)) / everyone.std(0)
+        return (x - everyone.mean(0)) / (everyone.var(0) + 1e-5).sqrt()
 
 
 class ReturnsItsLoss(nn.Module):

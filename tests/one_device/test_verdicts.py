@@ -48,7 +48,7 @@ HEALTHY = {
     "autocast": {"loss": loops.in_autocast(loops.mean)},
     "bfloat16 weights": {
         "net": lambda: mlp().bfloat16(),
-        "loss": lambda model, x, y: loops.mean(model, x.bfloat16(), y.bfloat16()),
+        "loss": lambda model, x, y: (model(x.bfloat16()) - y.bfloat16()).square().mean(),
     },
     "accumulation": {"accumulates": lambda: 2},
     "accumulation by the world size": {**DROPOUT, "accumulates": in_turn},

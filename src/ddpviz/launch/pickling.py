@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -47,6 +47,8 @@ class _WorkPickler(cloudpickle.Pickler):
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, ModuleType) and type(value) is not ModuleType:  # as torch.backends.cudnn is
             return import_module, (value.__name__,)
+        if _is_inherited_class_method(value):  # as `Gather.apply` is. A copy would take torch's globals along
+            return getattr, (value.__self__, value.__name__)
         if isinstance(value, type | FunctionType | ModuleType):
             name = value.__name__ if isinstance(value, ModuleType) else value.__module__
             if name not in self._seen:
@@ -59,6 +61,12 @@ class _WorkPickler(cloudpickle.Pickler):
         if isinstance(value, type) and reduced is not NotImplemented:
             self.classes.append(value)
         return reduced
+
+
+def _is_inherited_class_method(value: object) -> bool:
+    if not (isinstance(value, MethodType) and isinstance(owner := value.__self__, type)):
+        return False
+    return value.__name__ not in vars(owner) and getattr(owner, value.__name__, None) == value
 
 
 def _only_here(module: ModuleType) -> bool:

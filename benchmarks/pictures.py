@@ -45,7 +45,9 @@ def pictures() -> Iterator[Result]:
         "ResNet-50's pictures, in 2 whole steps": resnet.run("preserve").picture(),
         "`which_batch`": ddpviz.which_batch(),
     }
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    chromium = next(
+        filter(None, map(shutil.which, ["chromium-headless-shell", "chromium", "chromium-browser"])), None
+    )
     if not chromium:
         raise Unavailable("there is no Chromium to draw the pictures")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:

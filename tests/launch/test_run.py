@@ -172,7 +172,7 @@ def test_the_apply_of_a_function_is_sent_by_name():
             return 2 * x
 
     def step(rank, twice):
-        return float(twice(torch.ones(()))), twice.__func__ is torch.autograd.Function.apply.__func__
+        return float(twice(torch.ones(()))), twice == Twice.apply
 
     assert ddpviz.run(step, Twice.apply, world_size=1, device="cpu").results == [(2, True)]
 

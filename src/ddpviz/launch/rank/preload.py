@@ -22,6 +22,7 @@ _ALWAYS = (
     "ddpviz.launch.rank.script",
     "ddpviz.emulate.scratch_files",
 )
+_ON_EVERY_STACK = ("ddpviz.", "torch.nn.", "torch.autograd", "torch.overrides", "torch._tensor", "contextlib")
 
 
 def preload(libraries: list[str]) -> None:
@@ -63,7 +64,14 @@ def _fill_caches() -> None:
 
         from ddpviz.internals.buffer_broadcast import installed_buffer_sync
         from ddpviz.record import Recorder
+        from ddpviz.record.user_code import owner_of
+        from ddpviz.trace.messages import is_peers_fault, parse_inplace_error
 
+        is_peers_fault("")  # these two compile their patterns
+        parse_inplace_error("is at version 1; expected version 0")
+        for name, module in list(sys.modules.items()):
+            if name.startswith(_ON_EVERY_STACK) and (file := vars(module).get("__file__")):
+                owner_of(file)
         installed_buffer_sync()
         BackendConfig("gloo")  # type: ignore[arg-type]  # searches every installed package for backends
         with Recorder(lambda messages: None):

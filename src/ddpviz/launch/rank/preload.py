@@ -22,7 +22,7 @@ _ALWAYS = (
     "ddpviz.launch.rank.script",
     "ddpviz.emulate.scratch_files",
 )
-_ON_EVERY_STACK = ("ddpviz.", "torch.nn.", "torch.autograd", "torch.overrides", "torch._tensor", "contextlib")
+_ON_EVERY_STACK = ("ddpviz.", "torch.nn.", "torch.autograd", "torch.overrides", "contextlib")
 
 
 def preload(libraries: list[str]) -> None:
